@@ -1,0 +1,225 @@
+"""A rank's side of the control channel. It watches the rank's operations and reports stalls."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import zmq
+import zmq.asyncio
+
+from bpcm.config import Config
+from bpcm.control import protocol
+from bpcm.control.coordinator import ANSWER_SECONDS, GOODBYE_SECONDS
+from bpcm.control.diagnosis import diagnose, positions_of_leavers
+from bpcm.control.rendezvous import endpoint, resolve
+from bpcm.errors import RankDiedError, RankFrozenError
+
+TICK_SECONDS = 0.2
+#: A stall is first reported after this long, which finds mismatches and ranks that have gone.
+FIRST_REPORT_SECONDS = 0.4
+log = logging.getLogger("bpcm")
+
+
+class Pending(NamedTuple):
+    """The oldest unfinished operation of a stream."""
+
+    number: int
+    #: It changes whenever the stream makes progress.
+    moves: int
+    members: list[int] | None
+
+
+class Watched(Protocol):
+    """The rank's own work. These are called on the control thread."""
+
+    def pending(self) -> Mapping[int, Pending]: ...
+    def position(self, stream: int, number: int) -> protocol.Position: ...
+    def own_verdict(self) -> protocol.Verdict | None: ...
+    def fail(self, verdict: protocol.Verdict) -> None: ...
+
+
+@dataclass
+class _Stall:
+    state: Pending
+    since: float
+    report_after: float = FIRST_REPORT_SECONDS
+
+
+class Member:
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        rank: int,
+        job: protocol.Invitation,
+        config: Config,
+        watched: Watched,
+    ) -> None:
+        self._rank, self._job, self._config, self._watched = rank, job, config, watched
+        address = resolve(job.coordinator_host)
+        self._link = context.socket(zmq.DEALER)
+        self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
+        self._link.curve_serverkey, self._link.ipv6 = job.coordinator_key, ":" in address
+        self._link.maxmsgsize, self._link.linger = protocol.LARGEST_MESSAGE, 1000
+        self._link.tcp_keepalive, self._link.tcp_keepalive_idle = 1, 60  # or firewalls forget it
+        self._link.handshake_ivl = 0  # a busy rank 0 may be slow to answer
+        self._monitor = self._link.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._link.connect(endpoint(address, job.coordinator_port))
+        self.verdict: protocol.Verdict | None = None
+        self._ready = False
+        self._cards: dict[int, protocol.Card] = {}
+        self._gone: set[int] = set()
+        self._farewell: protocol.Farewell | None = None
+        self._coordinator_died = False
+        self._stalls: dict[int, _Stall] = {}
+        self._news = asyncio.Event()
+
+    async def serve(self) -> None:
+        await asyncio.gather(self._listen(), self._watch(), self._notice_disconnection())
+
+    async def join(self, card: protocol.Card) -> None:
+        self._send(protocol.Join(self._rank, card))
+        await self._until(lambda: self._ready, self._config.startup_timeout + ANSWER_SECONDS)
+
+    async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.Card]:
+        wanted = list(ranks)
+        self._send(protocol.Lookup(wanted))
+        await self._until(lambda: all(r in self._cards for r in wanted), self._config.timeout)
+        return {rank: self._cards[rank] for rank in wanted}
+
+    async def still_here(self, ranks: list[int]) -> list[int]:
+        """As far as is known; this call also asks, for the next."""
+        self._send(protocol.Lookup(ranks))
+        return [rank for rank in ranks if rank not in self._gone]
+
+    async def report(self, verdict: protocol.Verdict) -> None:
+        if not self.verdict:
+            self._send(verdict)
+            self._accept(verdict)
+
+    async def await_verdict(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self.verdict:
+                    await self._next_news()
+
+    async def leave(self, called: dict[int, int]) -> None:
+        self._send(protocol.Goodbye(called))
+
+    def close(self) -> None:
+        self._link.disable_monitor()
+        self._monitor.close(0)
+        self._link.close(0 if self._alone else None)
+
+    @property
+    def _alone(self) -> bool:
+        return self._coordinator_died or self._farewell is not None
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Waits for something that only the coordinator can supply."""
+        coordinator = self._job.describe(0)
+        try:
+            async with asyncio.timeout(seconds):
+                while not (condition() or self.verdict or self._alone):
+                    await self._next_news()
+            if not condition():
+                self._accept(protocol.Verdict.of(RankDiedError(f"{coordinator} has gone")))
+        except TimeoutError:
+            text = f"{coordinator} has not answered for {seconds:g} s"
+            self._accept(protocol.Verdict.of(RankFrozenError(text)))
+        if self.verdict and not condition():
+            raise self.verdict.exception()
+
+    async def _next_news(self) -> None:
+        self._news.clear()
+        await self._news.wait()
+
+    async def _listen(self) -> None:
+        while True:
+            message = protocol.unpack(await self._link.recv(), protocol.ToMember)
+            match message:
+                case protocol.Ready():
+                    self._ready = True
+                case protocol.Cards(cards, gone):
+                    self._cards |= cards
+                    self._gone.update(gone)
+                case protocol.Inquiry(stream, number):
+                    self._send(protocol.Answer(stream, number, self._watched.position(stream, number)))
+                case protocol.Verdict():
+                    self._accept(message)
+                case protocol.Farewell(cards, left):
+                    self._farewell = message
+                    self._cards |= cards
+                    self._gone.update(left)
+                    self._recheck()
+                case protocol.Recheck():
+                    self._recheck()
+            self._news.set()
+
+    async def _notice_disconnection(self) -> None:
+        await self._monitor.recv_multipart()
+        await asyncio.sleep(GOODBYE_SECONDS)
+        # Or it would keep knocking at a port that may come to be someone else's.
+        self._link.disconnect(self._link.getsockopt_string(zmq.LAST_ENDPOINT))
+        self._coordinator_died = self._farewell is None
+        self._gone.add(0)
+        self._recheck()
+        self._news.set()
+
+    def _recheck(self) -> None:
+        for stall in self._stalls.values():
+            stall.report_after = FIRST_REPORT_SECONDS
+
+    async def _watch(self) -> None:
+        clock = 0.0  # it counts ticks, so it stands still while this process is stopped
+        while not self.verdict:
+            await asyncio.sleep(TICK_SECONDS)
+            clock += TICK_SECONDS
+            if verdict := self._watched.own_verdict():
+                await self.report(verdict)
+            previous, self._stalls = self._stalls, {}
+            for stream, state in self._watched.pending().items():
+                stall = previous.get(stream)
+                if stall is None or stall.state != state:
+                    stall = _Stall(state, clock)
+                self._stalls[stream] = stall
+                if clock - stall.since >= stall.report_after - TICK_SECONDS / 2:
+                    self._report_stall(stream, stall, clock - stall.since + TICK_SECONDS / 2)
+
+    def _report_stall(self, stream: int, stall: _Stall, seconds: float) -> None:
+        config, number = self._config, stall.state.number
+        deadlines = (config.stall_warning, config.timeout, config.timeout + 2 * ANSWER_SECONDS)
+        stall.report_after = min(3 * seconds, *(d for d in deadlines if d > seconds), 1e18)
+        position = self._watched.position(stream, number)
+        report = protocol.Stalled(
+            self._rank,
+            stream,
+            number,
+            stall.state.members,
+            position,
+            seconds,
+            config.stall_warning,
+            config.timeout,
+        )
+        if not self._alone and seconds < deadlines[-1]:
+            self._send(report)
+            return
+        left = self._farewell.left if self._farewell else {}
+        positions = {self._rank: position} | positions_of_leavers(left, report)
+        dead, silent = [0] * self._coordinator_died, [0] * (not self._alone)
+        if verdict := diagnose(report, positions, dead, silent, self._job):
+            self._accept(verdict)
+
+    def _accept(self, verdict: protocol.Verdict) -> None:
+        if not verdict.error:
+            log.warning("%s", verdict.text)
+        elif not self.verdict:
+            self.verdict = verdict
+            self._watched.fail(verdict)
+            self._news.set()
+
+    def _send(self, message: protocol.Message) -> None:
+        if not self._alone:
+            self._link.send(protocol.pack(message))

@@ -1,0 +1,159 @@
+"""The messages of the rendezvous and of the control channel, in MessagePack."""
+
+from typing import Any
+
+import msgspec
+
+from bpcm import errors
+
+VERSION = 1
+LARGEST_MESSAGE = 64 * 1024 * 1024
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Verdict(Message):
+    """What went wrong, for every rank to raise; or, with no `error`, to warn of."""
+
+    error: str | None
+    text: str
+
+    @classmethod
+    def of(cls, error: errors.BpcmError) -> "Verdict":
+        return cls(type(error).__name__, str(error))
+
+    def exception(self) -> errors.BpcmError:
+        known = {kind.__name__: kind for kind in errors.BpcmError.__subclasses__()}
+        return known.get(self.error or "", errors.BpcmError)(self.text)
+
+
+# The rendezvous.
+
+
+class Hello(Message):
+    version: int
+    rank: int
+    size: int
+    host: str
+    #: Its boot id and network namespace.
+    machine: str
+    node: str
+    #: The settings that all ranks must share.
+    settings: dict[str, str]
+    seconds_left: float
+    #: Why it cannot take part.
+    problem: Verdict | None = None
+
+
+class Invitation(Message):
+    job: str
+    secret: bytes
+    coordinator_host: str
+    coordinator_port: int
+    coordinator_key: bytes
+    node_of: list[int]
+    #: By node.
+    hosts: list[str]
+
+    def describe(self, rank: int) -> str:
+        return f"rank {rank} on {self.hosts[self.node_of[rank]]}"
+
+
+# The control channel.
+
+
+class RailCard(msgspec.Struct):
+    name: str
+    address: str
+    #: What the rail's transport connects to.
+    remote: bytes
+
+
+class Card(msgspec.Struct):
+    machine: str
+    rails: list[RailCard]
+
+
+class Join(Message):
+    rank: int
+    card: Card
+
+
+class Ready(Message):
+    """All ranks have joined."""
+
+
+class Lookup(Message):
+    ranks: list[int]
+
+
+class Cards(Message):
+    cards: dict[int, Card]
+    #: Those among them that have left or died.
+    gone: list[int]
+
+
+class Position(msgspec.Struct):
+    """Where one rank stands regarding one operation of a stream."""
+
+    #: How many of the stream's operations it has called.
+    called: int
+    #: What it called under this number, if it has and still remembers.
+    operation: str | None = None
+    waiting_for: int | None = None
+    has_left: bool = False
+
+
+class Stalled(Message):
+    rank: int
+    stream: int
+    number: int
+    #: None: the whole job.
+    members: list[int] | None
+    position: Position
+    seconds: float
+    warning_after: float
+    timeout: float
+
+
+class Inquiry(Message):
+    stream: int
+    number: int
+
+
+class Answer(Message):
+    stream: int
+    number: int
+    position: Position
+
+
+class Recheck(Message):
+    """A rank has gone, so stalls are worth reporting again."""
+
+
+class Goodbye(Message):
+    #: How many operations it called on each stream.
+    called: dict[int, int]
+
+
+class Farewell(Message):
+    """Rank 0 leaves, and hands over what the others might still have asked it."""
+
+    cards: dict[int, Card]
+    left: dict[int, Goodbye]
+
+
+ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Goodbye
+ToMember = Ready | Cards | Inquiry | Recheck | Verdict | Farewell
+
+pack = msgspec.msgpack.encode
+
+
+def unpack(data: bytes, kind: Any) -> Any:
+    """None if it is no such message."""
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

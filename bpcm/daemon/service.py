@@ -1,0 +1,64 @@
+"""What the daemon does with each request. Where no daemon runs, a rank holds one of these itself."""
+
+from typing import NamedTuple
+
+import psutil
+
+from bpcm.config import Config
+from bpcm.daemon import protocol, rails
+from bpcm.daemon.routes import pair_rails
+from bpcm.errors import ConfigError
+
+
+class Caller(NamedTuple):
+    uid: int
+    pid: int
+
+
+class NodeService:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        #: By owner too, so that nobody can touch another user's job.
+        self._jobs: dict[tuple[int, str], protocol.JobInfo] = {}
+
+    def handle(self, request: protocol.Request, caller: Caller) -> protocol.Reply:
+        self._forget_ended()
+        try:
+            match request:
+                case protocol.Register():
+                    return self._register(request, caller)
+                case protocol.Deregister(job, rank):
+                    if info := self._jobs.get((caller.uid, job)):
+                        info.pids.pop(rank, None)
+                    return protocol.Done()
+                case protocol.FindRoutes(first, second, same_machine):
+                    return protocol.Routes(pair_rails(first, second, same_machine))
+                case protocol.GetJobs():
+                    return protocol.Jobs(list(self._jobs.values()))
+        except (ConfigError, ValueError) as error:
+            return protocol.Refused(str(error))
+
+    def _register(self, request: protocol.Register, caller: Caller) -> protocol.Registered:
+        reply = self._rails_for(request)
+        new = protocol.JobInfo(request.job, request.name, request.size, {})
+        self._jobs.setdefault((caller.uid, request.job), new).pids[request.rank] = caller.pid
+        return reply
+
+    def _rails_for(self, request: protocol.Register) -> protocol.Registered:
+        if request.control_address is None:
+            return protocol.Registered([])
+        names = self._config.rails if request.rails is None else request.rails
+        found = rails.named_rails(names) if names else rails.spare_rails(request.control_address)
+        if found:
+            return protocol.Registered(found)
+        lack = f"none of the rails {', '.join(names)} is up with an address" if names else ""
+        if lack or not self._config.management_fallback:
+            raise ConfigError(lack or "there is no spare interface, and management_fallback is off")
+        return protocol.Registered(rails.management_rail(request.control_address), True)
+
+    def _forget_ended(self) -> None:
+        running = set(psutil.pids())
+        for key, info in list(self._jobs.items()):
+            info.pids = {rank: pid for rank, pid in info.pids.items() if pid in running}
+            if not info.pids:
+                del self._jobs[key]

@@ -1,0 +1,213 @@
+"""Decides which thread runs the operations, and when it spins or sleeps.
+
+A caller that waits drives the engine itself if nobody else does. Otherwise the progress thread
+does, and between operations it keeps the network lanes answering.
+"""
+
+from enum import IntEnum
+
+from bpcm.engine.layout import Call, Cause, Engine, Header, Operation, Peer, State, Stream
+from bpcm.engine.operations import accept_submitted, advance_all, discard, note_blockers, submit
+from bpcm.engine.slices import fail
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import fence, invoke
+from bpcm_transport.native.structs import size_of, view
+from bpcm_transport.native.system import (
+    FOREVER,
+    MICROSECOND,
+    MILLISECOND,
+    free,
+    malloc,
+    now,
+    ring,
+    sched_yield,
+    sleep,
+    try_lock,
+    wait_for_signal,
+)
+
+#: A waiting caller returns to Python this often, so that Ctrl-C is noticed.
+PYTHON_TURN = 100 * MILLISECOND
+#: How long a message may block its lane, in the hope of being used without a copy.
+PATIENCE = 15 * MICROSECOND
+#: While callers drive, the progress thread checks this often whether they still do.
+STANDBY = 5 * MILLISECOND
+
+
+class Request(IntEnum):
+    """Each entry point compiles all that it calls once more, so those that drive are one."""
+
+    RUN = 0  # submit and wait; gives 0 if it is done, else the operation, to WAIT for and `forget`
+    WAIT = 1  # gives the operation's state, after at most PYTHON_TURN
+    PROGRESS = 2  # be the progress thread
+
+
+def serve(request: int, subject: int, call: int, input: int, output: int) -> int:
+    if request == Request.PROGRESS:
+        _progress(view(Engine, subject))
+        return 0
+    if request == Request.WAIT:
+        return _wait(view(Operation, subject))
+    op = view(Operation, malloc(size_of(Operation)))
+    submit(op, view(Stream, subject), view(Call, call), input, output)
+    if _wait(op) != State.DONE:
+        return op.address
+    free(op.address)
+    return 0
+
+
+def start(op: int, stream: int, call: int, input: int, output: int) -> int:
+    """Submit an operation for the progress thread to run."""
+    engine = view(Stream, stream).engine
+    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output)
+    _rouse(engine)
+    return 0
+
+
+def forget(op: int) -> int:
+    free(op)
+    return 0
+
+
+def wait_for_finish(address: int, seen: int) -> int:
+    """Sleep until an operation finishes. Pass in what the last call gave."""
+    engine = view(Engine, address)
+    wait_for_signal(engine.finished, seen, PYTHON_TURN)
+    return engine.finished.count
+
+
+def close_peer(address: int) -> int:
+    discard(view(Peer, address).early)
+    return 0
+
+
+@compiled
+def _wait(op: Operation) -> int:
+    engine = op.stream.engine
+    if try_lock(engine.driver):
+        engine.calls += 1
+        _drive(engine, op)
+        engine.driver.held = False
+        fence()
+        if _has_work(engine) or engine.parked:
+            engine.parked = False
+            ring(engine.alarm)
+        return op.state
+    _rouse(engine)
+    deadline = now() + PYTHON_TURN
+    while True:
+        seen, left = engine.finished.count, deadline - now()
+        if op.state != State.PENDING or left <= 0:
+            return op.state
+        wait_for_signal(engine.finished, seen, left)
+
+
+@compiled
+def _rouse(engine: Engine) -> None:
+    fence()
+    if engine.asleep:
+        ring(engine.doorbell)
+    elif engine.resting:
+        ring(engine.alarm)
+
+
+@compiled
+def _progress(engine: Engine) -> None:
+    calls = engine.calls
+    while not engine.stopping:
+        descriptor = _descriptor(engine)
+        timeout = FOREVER if descriptor < 0 else STANDBY
+        # Watching the network while callers drive would wake this thread for each of their packets.
+        quiet, calls = engine.calls == calls, engine.calls
+        watching = False
+        if (quiet or _has_work(engine)) and try_lock(engine.driver):
+            _drive(engine, view(Operation, 0))
+            if quiet and descriptor >= 0 and not engine.failure.cause:
+                timeout, watching = _arm(engine, True), True
+            engine.parked = watching
+            engine.driver.held = False
+        engine.resting = True
+        fence()
+        if engine.driver.held or not _has_work(engine):
+            sleep(engine.alarm, descriptor if watching else -1, timeout)
+        engine.resting = False
+
+
+@compiled
+def _drive(engine: Engine, op: Operation) -> None:
+    """Until `op` is over or Python's turn has come; with a null `op`, until there is no work."""
+    spin = engine.spin if op else engine.background_spin
+    deadline = idle_since = sweeps = 0
+    while True:
+        moved = _sweep(engine, op)
+        if op.state != State.PENDING if op else not moved and not _has_work(engine):
+            break
+        sweeps += 1
+        if moved:
+            idle_since, engine.impatient = 0, False
+            if sweeps % 64:
+                continue
+        time = now()
+        deadline = deadline or time + PYTHON_TURN
+        if op and time >= deadline:
+            break
+        if moved:
+            continue
+        idle_since = idle_since or time
+        if engine.impatient and time - idle_since >= spin:
+            _sleep(engine, deadline - time if op else FOREVER)
+        elif op and engine.crowded:
+            sched_yield()
+        engine.impatient = time - idle_since >= min(PATIENCE, spin)
+    engine.impatient = False
+
+
+@compiled
+def _sweep(engine: Engine, op: Operation) -> bool:
+    if engine.has_submitted:
+        accept_submitted(engine)
+    moved = advance_all(engine)
+    if engine.failure.cause or (op and op.state != State.PENDING):
+        return moved
+    transport = engine.transports
+    while transport:
+        if engine.active.first or transport.descriptor >= 0:
+            moved |= invoke(transport.poll, transport.address) != 0
+        if transport.spoiled_by:
+            fail(engine, Cause.PEER_FAILED, transport.spoiled_by - 1, view(Header, 0))
+        transport = transport.next
+    return moved
+
+
+@compiled
+def _sleep(engine: Engine, longest: int) -> None:
+    note_blockers(engine)
+    engine.asleep = True
+    fence()
+    timeout = min(_arm(engine, False), longest)
+    if timeout and not engine.has_submitted and not engine.failure.cause:
+        sleep(engine.doorbell, _descriptor(engine), timeout)
+    engine.asleep = False
+
+
+@compiled
+def _arm(engine: Engine, network_only: bool) -> int:
+    timeout, transport = FOREVER, engine.transports
+    while transport:
+        if transport.descriptor >= 0 or not network_only:
+            timeout = min(timeout, invoke(transport.arm, transport.address))
+        transport = transport.next
+    return timeout
+
+
+@compiled
+def _descriptor(engine: Engine) -> int:
+    transport = engine.transports
+    while transport and transport.descriptor < 0:
+        transport = transport.next
+    return transport.descriptor if transport else -1
+
+
+@compiled
+def _has_work(engine: Engine) -> bool:
+    return engine.has_submitted != 0 or engine.active.first.address != 0

@@ -1,0 +1,239 @@
+"""The engine's state, shared between Python and compiled code."""
+
+from enum import IntEnum
+
+from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
+from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
+from bpcm_transport.native.system import Lock, Signal
+
+NONE = -1
+#: The most operations of one stream that are in flight, and the most memory they may claim.
+OPERATIONS_IN_FLIGHT = 16
+MEMORY_IN_FLIGHT = 32 * 1024 * 1024
+#: How many of its latest operations a stream remembers, for failure reports.
+HISTORY = 256
+
+
+class Kind(IntEnum):
+    DATA = 0  # `value` is the payload's weight: how many ranks' contributions it holds
+    GRANT = 1  # the receiver has room for the first `value` slices
+    RECEIPT = 2  # the receiver has used `value` messages of this slice
+
+
+class Signature(Struct):
+    """What all ranks must agree on about an operation."""
+
+    fingerprint: int
+    nbytes: int
+
+
+class Header(Struct):
+    stream: int
+    number: int
+    signature: Inline[Signature]
+    slice: int
+    kind: int
+    value: int
+
+
+assert Header.SIZE == HEADER_BYTES
+
+
+class Held(Struct):
+    """A message that came before it could be used. Its payload follows."""
+
+    next: "Held"
+    nbytes: int
+    header: Inline[Header]
+
+
+class HeldQueue(Struct):
+    first: Held
+    last: Held
+
+
+class Peer(Struct):
+    engine: "Engine"
+    rank: int
+    lane: Lane
+    #: Messages for operations that have not started here.
+    early: Inline[HeldQueue]
+    early_bytes: int
+
+
+class Operand(Struct):
+    buffer: int  # indexes `Slice.input`, `output` and `scratch`; or NONE
+    offset: int
+    writer: int  # the step that last wrote it, or NONE
+
+
+class Step(Struct):
+    """out = left (op) right. A send has no `out`; a receive gets `right` from the link's peer."""
+
+    link: int  # NONE for a local step
+    #: The next step in its queue: the link's sends, the link's receives, or the local steps.
+    next: int
+    ordinal: int  # its position in that queue
+    nbytes: int  # over all slices
+    out: Inline[Operand]
+    left: Inline[Operand]
+    right: Inline[Operand]
+    first_need: int
+    end_need: int
+
+
+class Link(Struct):
+    """A plan's dealings with one peer."""
+
+    peer: Peer
+    rank: int
+    first_send: int
+    first_receive: int
+    receives: int
+
+
+class Call(Struct):
+    """A plan, laid out for one byte count, dtype and op. Operations share it and never change it."""
+
+    signature: Inline[Signature]
+    steps: Array[Step]
+    step_count: int
+    needs: Array[int]
+    links: Array[Link]  # in the order of their ranks
+    link_count: int
+    first_local: int
+    kernel: int
+    ranks: int
+    input_bytes: int
+    output_bytes: int
+    writes_output: int
+    segment: int
+    slice_count: int
+    window: int  # slices in flight
+    #: Messages of one slice that may be on their way over one link, or held.
+    credit: int
+    #: It is so small that senders wait for neither grants nor credit.
+    eager: int
+    scratch_bytes: int  # of one slice
+    #: The most memory that it can take up, in scratch and held messages.
+    claim: int
+
+
+class Cursor(Struct):
+    """One slice's position on one link."""
+
+    sending: int  # a step, or NONE when all are done
+    sent_bytes: int
+    ticket: int
+    receipted: int  # by the peer
+    receiving: int
+    received_bytes: int
+    receipt_due: int
+    held: Inline[HeldQueue]
+
+
+class Slice(Struct):
+    input: int
+    output: int
+    scratch: int
+    index: int
+    steps_left: int
+    next_local: int
+    cursors: Array[Cursor]
+    #: For each step: NONE until it has run, then the ticket its lane must release, if any.
+    marks: Array[int]
+
+
+class Grants(Struct):
+    """For one link of an operation."""
+
+    given: int
+    received: int
+
+
+class State(IntEnum):
+    PENDING = 0
+    DONE = 1
+    FAILED = 2
+
+
+class Operation(Struct):
+    state: Atomic
+    next: "Operation"
+    stream: "Stream"
+    number: int
+    call: Call
+    input: int
+    output: int
+    #: One allocation, made when it starts, holds all that follows.
+    slices: Array[Slice]  # slice k is at k % window
+    grants: Array[Grants]
+    weights: Array[int]  # of each step's result
+    opened: int
+    retired: int
+
+
+class OperationQueue(Struct):
+    first: Operation
+    last: Operation
+
+
+class Stream(Struct):
+    """Operations that all their ranks call in the same order."""
+
+    engine: "Engine"
+    id: int
+    submitted: Atomic
+    accepted: int
+    #: All operations with lower numbers are done.
+    oldest: Atomic
+    waiting: Inline[OperationQueue]
+    claimed: int
+    history: Array[Signature]
+    #: For the watchdog: it changes while data moves, and who the oldest operation last waited for.
+    moves: int
+    waiting_for: int
+
+
+class Cause(IntEnum):
+    NONE = 0
+    TOLD = 1  # Python has the reason
+    MISMATCH = 2
+    PEER_FAILED = 3
+
+
+class Failure(Struct):
+    cause: Atomic
+    peer: int
+    theirs: Inline[Header]
+
+
+class Engine(Struct):
+    transports: Transport
+    #: Held by the thread that runs operations. Only that thread touches the fields down to `spin`.
+    driver: Inline[Lock]
+    active: Inline[OperationQueue]
+    #: Nothing else can be done, so messages that cannot be used yet should be moved aside.
+    impatient: int
+    calls: int
+    #: Nanoseconds without progress before the caller's thread, and the progress thread, sleeps.
+    spin: int
+    background_spin: int
+    #: There are more ranks than cores, so a spinning caller should let the others run.
+    crowded: int
+
+    submitting: Inline[Lock]
+    submitted: Inline[OperationQueue]
+    has_submitted: Atomic
+    finished: Inline[Signal]
+
+    #: Eventfds, and whether anyone sleeps on them: the driver's, which local peers ring too, and
+    #: the progress thread's while it is not the driver.
+    doorbell: int
+    asleep: Atomic
+    alarm: int
+    resting: Atomic
+    #: The progress thread rests until the network has news, with no timer of its own.
+    parked: Atomic
+    stopping: Atomic
+    failure: Inline[Failure]

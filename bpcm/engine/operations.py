@@ -1,0 +1,203 @@
+"""An operation's life: submitted, waiting its turn, running its slices, finished."""
+
+from bpcm.engine.inbox import collect_early
+from bpcm.engine.layout import (
+    HISTORY,
+    MEMORY_IN_FLIGHT,
+    NONE,
+    OPERATIONS_IN_FLIGHT,
+    Call,
+    Cursor,
+    Engine,
+    Grants,
+    Held,
+    HeldQueue,
+    Kind,
+    Operation,
+    Slice,
+    State,
+    Stream,
+)
+from bpcm.engine.queues import append, remove
+from bpcm.engine.slices import advance_slice, blocking_link, open_slice, tell
+from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import WORD, zero_bytes
+from bpcm_transport.native.structs import items, size_of, view, words
+from bpcm_transport.native.system import free, lock_briefly, malloc, raise_signal
+
+
+@compiled
+def submit(op: Operation, stream: Stream, call: Call, input: int, output: int) -> None:
+    """Any thread may call this."""
+    engine = stream.engine
+    op.state, op.stream, op.call, op.input, op.output = State.PENDING, stream, call, input, output
+    lock_briefly(engine.submitting)
+    op.number = stream.submitted
+    remembered = stream.history[op.number % HISTORY]
+    remembered.fingerprint, remembered.nbytes = call.signature.fingerprint, call.signature.nbytes
+    stream.submitted = op.number + 1
+    append(engine.submitted, op)
+    engine.has_submitted = True
+    engine.submitting.held = False
+
+
+@compiled
+def accept_submitted(engine: Engine) -> None:
+    lock_briefly(engine.submitting)
+    op, engine.submitted.first = engine.submitted.first, view(Operation, 0)
+    engine.has_submitted = False
+    engine.submitting.held = False
+    while op:
+        following, stream = op.next, op.stream
+        stream.accepted += 1
+        append(stream.waiting, op)
+        _start_waiting(stream)
+        op = following
+
+
+@compiled
+def advance_all(engine: Engine) -> bool:
+    """Whether anything moved. Older operations go first, so they tend to finish first."""
+    moved = False
+    before, op = view(Operation, 0), engine.active.first
+    while op:
+        if not engine.failure.cause and _advance(op):
+            op.stream.moves += 1
+            moved = True
+        if engine.failure.cause or op.retired == op.call.slice_count:
+            _finish(op, before)
+            moved = True
+        else:
+            before = op
+        op = before.next if before else engine.active.first
+    return moved
+
+
+@compiled
+def note_blockers(engine: Engine) -> None:
+    op = engine.active.first
+    while op:
+        if op.number == op.stream.oldest:
+            link = blocking_link(op, op.slices[op.retired % op.call.window])
+            op.stream.waiting_for = NONE if link == NONE else op.call.links[link].rank
+        op = op.next
+
+
+@compiled
+def _start_waiting(stream: Stream) -> None:
+    while stream.waiting.first and _may_start(stream.waiting.first):
+        op = stream.waiting.first
+        remove(stream.waiting, view(Operation, 0), op)
+        stream.claimed += op.call.claim
+        append(stream.engine.active, op)
+        _allocate(op)
+        for link in range(op.call.link_count):
+            if op.call.links[link].peer.early.first:
+                collect_early(op, op.call.links[link].peer)
+
+
+@compiled
+def _may_start(op: Operation) -> bool:
+    stream = op.stream
+    if op.number == stream.oldest:
+        return True
+    if op.number - stream.oldest >= OPERATIONS_IN_FLIGHT:
+        return False
+    other = stream.engine.active.first
+    while other:
+        if other.stream.id == stream.id and (_writes_to(op, other) or _writes_to(other, op)):
+            return False
+        other = other.next
+    return stream.claimed + op.call.claim <= MEMORY_IN_FLIGHT
+
+
+@compiled
+def _writes_to(op: Operation, other: Operation) -> bool:
+    start, end = op.output, op.output + op.call.output_bytes
+    return op.call.writes_output != 0 and (
+        (start < other.output + other.call.output_bytes and other.output < end)
+        or (start < other.input + other.call.input_bytes and other.input < end)
+    )
+
+
+@compiled
+def _allocate(op: Operation) -> None:
+    call = op.call
+    cursors, marks = call.link_count * size_of(Cursor), call.step_count * WORD
+    grants, slices = call.link_count * size_of(Grants), call.window * size_of(Slice)
+    memory = malloc(
+        slices + grants + marks + call.window * (cursors + marks + GRAIN + call.scratch_bytes)
+    )
+    op.slices, op.grants = items(Slice, memory), items(Grants, memory + slices)
+    op.weights = words(memory + slices + grants)
+    zero_bytes(op.grants.address, grants)
+    memory += slices + grants + marks
+    for index in range(call.window):
+        part = op.slices[index]
+        part.cursors, part.marks = items(Cursor, memory), words(memory + cursors)
+        memory += cursors + marks
+        part.scratch = memory + -memory % GRAIN
+        memory += GRAIN + call.scratch_bytes
+        open_slice(op, part, index)
+    op.opened, op.retired = call.window, 0
+
+
+@compiled
+def _advance(op: Operation) -> bool:
+    call = op.call
+    moved = not call.eager and _grant(op)
+    for index in range(op.retired, op.opened):
+        moved |= advance_slice(op, op.slices[index % call.window])
+    while op.retired < op.opened:
+        part = op.slices[op.retired % call.window]
+        if part.steps_left or blocking_link(op, part) != NONE:
+            break
+        op.retired += 1
+        moved = True
+        if op.opened < call.slice_count:
+            open_slice(op, part, op.opened)
+            op.opened += 1
+    return moved
+
+
+@compiled
+def _grant(op: Operation) -> bool:
+    """Tell senders of the slices that have opened, a few at a time."""
+    call, moved = op.call, False
+    batch = 1 if op.opened == call.slice_count else max(call.window // 4, 1)
+    for link in range(call.link_count):
+        due = call.links[link].receives and op.opened - op.grants[link].given >= batch
+        if due and tell(op, link, Kind.GRANT, 0, op.opened):
+            op.grants[link].given, moved = op.opened, True
+    return moved
+
+
+@compiled
+def _finish(op: Operation, before: Operation) -> None:
+    stream, engine = op.stream, op.stream.engine
+    remove(engine.active, before, op)
+    for index in range(op.retired, op.opened):
+        for link in range(op.call.link_count):
+            discard(op.slices[index % op.call.window].cursors[link].held)
+    free(op.slices.address)
+    stream.claimed -= op.call.claim
+    oldest = stream.waiting.first.number if stream.waiting.first else stream.accepted
+    other = engine.active.first
+    while other:
+        if other.stream.id == stream.id:
+            oldest = min(oldest, other.number)
+        other = other.next
+    stream.oldest = oldest
+    _start_waiting(stream)
+    # From here on its owner may free it.
+    op.state = State.FAILED if engine.failure.cause else State.DONE
+    raise_signal(engine.finished)
+
+
+@compiled
+def discard(queue: HeldQueue) -> None:
+    while queue.first:
+        held = queue.first
+        remove(queue, view(Held, 0), held)
+        free(held.address)

@@ -1,0 +1,44 @@
+"""Singly linked queues of operations or of held messages."""
+
+from typing import Any
+
+from bpcm.engine.layout import Header, Held, HeldQueue
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import move_bytes
+from bpcm_transport.native.structs import null_like, size_of, view
+from bpcm_transport.native.system import malloc
+
+
+@compiled
+def append(queue: Any, item: Any) -> None:
+    item.next = null_like(item)
+    if queue.first:
+        queue.last.next = item
+    else:
+        queue.first = item
+    queue.last = item
+
+
+@compiled
+def remove(queue: Any, before: Any, item: Any) -> None:
+    """`before` is the item in front of it, or null."""
+    if before:
+        before.next = item.next
+    else:
+        queue.first = item.next
+    if not item.next:
+        queue.last = before
+
+
+@compiled
+def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int) -> None:
+    held = view(Held, malloc(size_of(Held) + nbytes))
+    held.nbytes = nbytes
+    move_bytes(held.header.address, header.address, size_of(Header))
+    move_bytes(payload_of(held), payload, nbytes)
+    append(queue, held)
+
+
+@compiled
+def payload_of(held: Held) -> int:
+    return held.address + size_of(Held)

@@ -1,0 +1,168 @@
+"""The engine as Python sees it: owns its state and threads, and submits operations."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from bpcm.engine import driver, inbox
+from bpcm.engine.driver import Request
+from bpcm.engine.layout import HISTORY, Call, Cause, Engine, Operation, Peer, Signature, State, Stream
+from bpcm.engine.work import Work
+from bpcm.errors import BpcmError
+from bpcm_transport.lane import Lane, Transport
+from bpcm_transport.native.jit import callback, entry_point
+from bpcm_transport.native.structs import Array
+
+_RUN, _WAIT, _PROGRESS = map(int, Request)
+#: The progress thread shares cores with the trainer, so it spins less than a caller that waits.
+BACKGROUND_SPIN_SECONDS = 20e-6
+
+
+class Runner:
+    def __init__(
+        self, spin: float, error: Callable[[], BpcmError], interrupted: Callable[[], None]
+    ) -> None:
+        """`error` explains a failure; `interrupted` must `halt` the engine."""
+        self._serve, self._start = entry_point(driver.serve), entry_point(driver.start, False)
+        self._forget, self._close_peer = entry_point(driver.forget), entry_point(driver.close_peer)
+        self._wait_for_finish = entry_point(driver.wait_for_finish)
+        self._deliver = callback(inbox.deliver)
+        self.error, self._interrupted = error, interrupted
+        self.state = Engine.new(
+            doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
+            alarm=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
+            spin=int(spin * 1e9),
+            background_spin=int(min(spin, BACKGROUND_SPIN_SECONDS) * 1e9),
+        )
+        self.peers: dict[int, Peer] = {}
+        self.streams: dict[int, Stream] = {}
+        #: Unsettled work, oldest first. The engine holds only addresses, so this keeps it alive.
+        self._in_flight: dict[Work, None] = {}
+        self._sweep_at = 1
+        self._to_settle: dict[Work, None] = {}
+        self._settler_wanted = threading.Event()
+        self._threads: list[threading.Thread] = []
+        #: What failed operations used. A NIC may read it until the transports are closed.
+        self._quarantine: deque[object] = deque()
+
+    def begin(self, transports: list[Transport], local_ranks: int) -> None:
+        for transport in transports:
+            transport.next, self.state.transports = self.state.transports, transport
+        self._transports = transports
+        self.state.crowded = local_ranks > len(os.sched_getaffinity(0))
+        progress = (self._serve, (_PROGRESS, self.state.address, 0, 0, 0))
+        for name, (body, args) in {"progress": progress, "settle": (self._settle, ())}.items():
+            self._threads.append(threading.Thread(None, body, f"bpcm-{name}", args, daemon=True))
+            self._threads[-1].start()
+
+    def add_peer(self, lane: Lane) -> Peer:
+        peer = Peer.new(engine=self.state.address, rank=lane.peer, lane=lane)
+        lane.deliver, lane.receiver = self._deliver, peer.address
+        self.peers[lane.peer] = peer
+        return peer
+
+    def stream(self, identity: int) -> Stream:
+        history = Array.new(Signature, HISTORY)
+        new = Stream.new(engine=self.state.address, id=identity, history=history, waiting_for=-1)
+        return self.streams.setdefault(identity, new)
+
+    def run(self, stream: int, call: Call, input: int, output: int, keep: object) -> None:
+        op = 0
+        try:
+            op = self._serve(_RUN, stream, call.address, input, output)
+            if not op:
+                return
+            while self._serve(_WAIT, op, 0, 0, 0) == State.PENDING:
+                pass
+        except BaseException:
+            # Ctrl-C. The caller gets its arrays back now, so the engine must be done with them.
+            self._quarantine.append((call, keep))
+            self._interrupted()
+            raise
+        state = Operation(op).state
+        self._forget(op)
+        if state == State.FAILED:
+            self._quarantine.append(keep)
+            raise self.error()
+
+    def start(
+        self,
+        stream: int,
+        call: Call,
+        input: int,
+        output: int,
+        keep: object,
+        finish: Callable[[], None] | None,
+    ) -> Work:
+        if len(self._in_flight) >= self._sweep_at:  # handles may have been dropped
+            self._sweep_at = 2 * len(self.unfinished()) + 1
+        work = Work(self, (call, keep), finish)
+        self._in_flight[work] = None
+        self._start(work.operation.address, stream, call.address, input, output)
+        if finish:
+            self.settle_when_done(work)
+        return work
+
+    def wait_a_while(self, op: int) -> None:
+        self._serve(_WAIT, op, 0, 0, 0)
+
+    def settle_when_done(self, work: Work) -> None:
+        self._to_settle[work] = None
+        self._settler_wanted.set()
+        if work.done():  # the settling thread may have gone to sleep after it finished
+            self._to_settle.pop(work, None)
+
+    def let_go(self, work: Work, keep: object) -> None:
+        self._in_flight.pop(work, None)
+        if work.operation.state == State.FAILED:
+            self._quarantine.append(keep)
+
+    def unfinished(self) -> list[Work]:
+        return [work for work in list(self._in_flight) if not work.done()]
+
+    def halt(self) -> None:
+        """Fail every operation, now and later. It returns once none can touch its arrays."""
+        self.state.failure.cause = self.state.failure.cause or Cause.TOLD
+        while self._threads and any(s.oldest < s.submitted for s in list(self.streams.values())):
+            self._wake()
+            time.sleep(0.001)
+
+    def end(self) -> None:
+        """Afterwards the transports may be closed."""
+        self.halt()
+        self.state.stopping = True
+        self._settler_wanted.set()
+        self._wake()
+        while self._threads:
+            thread = self._threads.pop()
+            if thread is not threading.current_thread():
+                thread.join()
+        self.unfinished()
+        for peer in self.peers.values():
+            self._close_peer(peer.address)
+
+    def close(self) -> None:
+        descriptors = self.state.doorbell, self.state.alarm
+        self.state.doorbell = self.state.alarm = -1
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._quarantine.clear()
+
+    def _wake(self) -> None:
+        os.eventfd_write(self.state.doorbell, 1)
+        os.eventfd_write(self.state.alarm, 1)
+
+    def _settle(self) -> None:
+        """Settles work that nobody may be waiting for, so that its callbacks run."""
+        seen = 0
+        while not self.state.stopping:
+            self._settler_wanted.wait()
+            self._settler_wanted.clear()
+            while self._to_settle and not self.state.stopping:
+                for work in list(self._to_settle):
+                    if work.done():
+                        self._to_settle.pop(work, None)
+                if self._to_settle:
+                    seen = self._wait_for_finish(self.state.address, seen)

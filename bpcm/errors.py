@@ -1,0 +1,49 @@
+"""Everything BPCM raises. Messages name a rank as "rank 3"."""
+
+from collections.abc import Callable, Iterable
+
+
+class BpcmError(RuntimeError):
+    """The base of all of BPCM's errors."""
+
+
+class ArgumentError(BpcmError, ValueError, TypeError):
+    """A call was refused. Nothing was sent, and the communicator still works."""
+
+
+class ConfigError(BpcmError):
+    """A setting, a config file or a plug-in is wrong."""
+
+
+class StartupError(BpcmError):
+    """The job could not be put together."""
+
+
+class RankDiedError(BpcmError):
+    """A rank's process ended without closing its communicator."""
+
+
+class RankFrozenError(BpcmError):
+    """A rank's process does not answer."""
+
+
+class RankAbsentError(BpcmError):
+    """A rank did not call an operation that the others are in."""
+
+
+class MismatchError(BpcmError):
+    """Ranks called different operations."""
+
+
+class NetworkError(BpcmError):
+    """All ranks are in the operation, but their data does not get through."""
+
+
+class AbortedError(BpcmError):
+    """A rank was interrupted in the middle of an operation."""
+
+
+def name_ranks(ranks: Iterable[int], describe: Callable[[int], str] = "rank {}".format) -> str:
+    ordered = sorted(ranks)
+    more = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
+    return ", ".join(map(describe, ordered[:8])) + more

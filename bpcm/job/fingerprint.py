@@ -1,0 +1,32 @@
+"""Packs what an operation is into the word that all its messages carry, and reads it back."""
+
+import zlib
+
+from bpcm.engine.layout import Signature
+from bpcm.kernels.dtypes import DTYPES, OPS
+from bpcm.plan.collectives import COLLECTIVES
+
+#: Bits for the collective, the dtype, the op, the root, and a checksum of the method.
+_WIDTHS = (5, 6, 4, 24, 24)
+
+
+def fingerprint(collective: str, dtype: str, op: str, root: int, method: str) -> int:
+    """`method` stands for all else that shapes the messages."""
+    codes = [*COLLECTIVES].index(collective), [*DTYPES].index(dtype), OPS.index(op), root
+    word = 0
+    for code, width in zip((*codes, zlib.crc32(method.encode())), _WIDTHS, strict=True):
+        word = word << width | code % 2**width
+    return word
+
+
+def describe(signature: Signature) -> str:
+    word, codes = signature.fingerprint, []
+    for width in reversed(_WIDTHS):
+        word, code = divmod(word, 2**width)
+        codes.insert(0, code)
+    collective, dtype = [*COLLECTIVES.values()][codes[0]], [*DTYPES.values()][codes[1]]
+    if collective.name == "barrier":
+        return collective.name
+    text = f"{collective.name} of {signature.nbytes // dtype.itemsize} {dtype.name}"
+    details = [OPS[codes[2]]] * collective.reduces + [f"root {codes[3]}"] * collective.rooted
+    return f"{text} ({', '.join(details)})" if details else text

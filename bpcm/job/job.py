@@ -1,0 +1,181 @@
+"""Puts a rank's parts together, and takes them apart again."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bpcm.config import Config
+from bpcm.control.channel import Channel, this_machine
+from bpcm.control.protocol import Card, Verdict
+from bpcm.control.rendezvous import Rendezvous, local_address_towards
+from bpcm.daemon import protocol
+from bpcm.daemon.client import DaemonClient
+from bpcm.engine.runner import Runner
+from bpcm.errors import BpcmError, ConfigError, NetworkError, StartupError, name_ranks
+from bpcm.job.health import Health
+from bpcm.plan.program import Layout
+from bpcm_transport.lane import Transport, TransportError
+from bpcm_transport.shm.transport import SharedMemory
+
+if TYPE_CHECKING:
+    from bpcm.job.network import Network
+
+_open_jobs: list["Job"] = []
+
+
+class Job:
+    def __init__(self, rendezvous: Rendezvous, config: Config, settings: dict[str, str]) -> None:
+        """`settings` are those that all ranks must share."""
+        self.rank, self.config = rendezvous.rank, config
+        self.network: Network | None = None
+        self.daemon = DaemonClient(config)
+        #: Why it can no longer be used, and what to call when that comes about.
+        self.ended: str | None = None
+        self.on_end: list[Callable[[], None]] = []
+        self._connecting = threading.Lock()
+        with ExitStack() as parts:
+            self.health = health = Health(self.rank)
+            self.runner = health.runner = Runner(config.spin, health.error, health.interrupted)
+            parts.callback(self.runner.close)
+            self._channel = health.channel = Channel()
+            parts.callback(self._leave)
+            self.invitation = health.invitation = self._channel.meet(
+                rendezvous, config, settings, health
+            )
+            self.layout = Layout(tuple(self.invitation.node_of))
+            try:
+                self._open_lanes(parts)
+            except (TransportError, ConfigError, OSError) as error:
+                kind = ConfigError if isinstance(error, ConfigError) else StartupError
+                problem = kind(f"{self.invitation.describe(self.rank)} cannot start: {error}")
+                health.report(Verdict.of(problem))
+                raise problem from error
+            self._parts = parts.pop_all()
+        _open_jobs.append(self)
+        # Processes forked by `multiprocessing` skip atexit.
+        self._exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+
+    def _open_lanes(self, parts: ExitStack) -> None:
+        job, local_ranks = self.invitation, self.layout.nodes[self.layout.node_of[self.rank]]
+        spans_nodes = len(self.layout.nodes) > 1
+        request = protocol.Register(
+            job.job,
+            Path(sys.argv[0]).name[:256],
+            self.rank,
+            self.layout.size,
+            self.config.rails,
+            local_address_towards(job.coordinator_host) if spans_nodes else None,
+        )
+        given = self.daemon.ask(request, protocol.Registered)
+        parts.callback(self.daemon.ask, protocol.Deregister(job.job, self.rank), protocol.Done)
+        transports: list[Transport] = []
+        if spans_nodes:
+            from bpcm.job.network import Network
+
+            if given.on_management and not self.config.management_fallback:
+                raise ConfigError("there is no spare interface, and management_fallback is off")
+            self.network = Network(self.rank, job, given, self.daemon)
+            parts.callback(self.network.striping.close)
+            transports.append(self.network.striping.state)
+        card = self.network.card if self.network else Card(this_machine(), [])
+        self._channel.run(self._channel.member.join(card))
+
+        doorbell, timeout = self.runner.state.doorbell, self.config.startup_timeout
+        self.shm = SharedMemory(job.job, job.secret, self.rank, local_ranks, doorbell, timeout)
+        parts.callback(self.shm.close)
+        self.health.on_failure.append(self.shm.abort)
+        for lane in self.shm.lanes.values():
+            self.runner.add_peer(lane)
+        transports += [self.shm.state] if self.shm.lanes else []
+        self.runner.begin(transports, len(local_ranks))
+        parts.callback(self.runner.end)
+
+    def connect(self, ranks: Iterable[int]) -> None:
+        """Make sure that there is a lane to each."""
+        with self._connecting:
+            new = [rank for rank in ranks if rank not in self.runner.peers]
+            if not new:
+                return
+            assert self.network
+            for rank, card in self._channel.run(self._channel.member.look_up(new)).items():
+                try:
+                    lane = self.network.make_lane(rank, card)
+                except NetworkError as error:
+                    self.health.report(Verdict.of(error))
+                    raise
+                self.runner.add_peer(lane)
+                self.network.striping.start(lane)
+
+    def require_open(self) -> None:
+        if self.ended:
+            raise BpcmError(self.ended)
+
+    def close(self, finish_work: bool = True) -> None:
+        if self.ended:
+            return
+        self._end("the communicator is closed")
+        _open_jobs.remove(self)
+        self._exit_hook.cancel()
+        with self._parts:
+            try:
+                if finish_work:
+                    self._finish_work()
+            finally:
+                if self.health.pending():
+                    self.health.interrupted()
+                closed = Verdict.of(BpcmError("the communicator is closed"))
+                self.health.verdict = self.health.verdict or closed
+
+    def _finish_work(self) -> None:
+        """See what was started through, even if its handle was dropped."""
+        with suppress(BpcmError):  # each handle raises it for itself
+            for work in self.runner.unfinished():
+                work.wait()
+        started = time.monotonic()
+        while self.network and not self.health.verdict:
+            waited, peers = time.monotonic() - started, self.network.striping.undelivered()
+            if peers and waited > 0.05:
+                peers = self._channel.run(self._channel.member.still_here(peers))
+            if not peers:
+                return
+            if waited > self.config.timeout:
+                raise NetworkError(
+                    f"{name_ranks(peers, self.invitation.describe)} did not take the last data of "
+                    f"rank {self.rank} within {self.config.timeout:g} s"
+                )
+            time.sleep(min(0.001 + waited / 4, 0.2))
+
+    def _leave(self) -> None:
+        self._channel.close({key: stream.submitted for key, stream in self.runner.streams.items()})
+
+    def _end(self, reason: str) -> None:
+        self.ended = reason
+        for action in self.on_end:
+            action()
+
+
+def _close_all() -> None:
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for job in _open_jobs[::-1]:
+        job.close(finish_work=not crashed)
+
+
+def _disown_all() -> None:
+    for job in _open_jobs:
+        job._end(f"this communicator belongs to process {os.getppid()}; a forked child cannot use it")
+    # Their destructors would shut down connections that the parent is using.
+    _inherited.extend(_open_jobs)
+    _open_jobs.clear()
+
+
+_inherited: list[Job] = []
+os.register_at_fork(after_in_child=_disown_all)

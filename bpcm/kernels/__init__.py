@@ -1,0 +1,1 @@
+"""Element-wise reductions, compiled for each dtype and op when first used."""

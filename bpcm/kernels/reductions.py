@@ -1,0 +1,146 @@
+"""The reduction loops. Each op gives the same bits whichever operand comes first.
+
+A kernel is called as (out, left, right, nbytes, left weight, right weight, ranks), where a weight
+is the number of ranks whose contributions the operand holds. `out` may be `left`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bpcm.kernels.dtypes import DTYPES
+from bpcm.kernels.elements import accessors
+from bpcm_transport.native.jit import callback, inlined
+
+_COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+
+
+@functools.cache
+def kernel(dtype: str, op: str) -> int:
+    """The address of the compiled kernel."""
+    if dtype in _COMPLEX_PARTS and op != "prod":
+        return kernel(_COMPLEX_PARTS[dtype], op)
+    if dtype in _COMPLEX_PARTS:
+        loop = _complex_product(dtype)
+    elif op == "avg":
+        loop = _integer_average(dtype) if "int" in dtype else _float_average(dtype)
+    else:
+        table = _BOOL if dtype == "bool" else _INTEGER if "int" in dtype else _FLOAT
+        loop = _element_wise(dtype, inlined(table[op]))
+    # Numba keys its cache by a closure's pickle, which a compiled function does not keep from run
+    # to run. So the loop goes in as a global, and the name tells the kernels apart.
+    function = type(_kernel)(_kernel.__code__, {**globals(), "_loop": inlined(loop)})
+    function.__qualname__ = f"{op}_{dtype}"
+    return callback(function)
+
+
+_loop: Callable[..., None]
+
+
+def _kernel(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> int:
+    # The vectorised loop is taken only if the compiler can see that `out` and `left` are one.
+    if out == left:
+        _loop(out, out, right, nbytes, ours, theirs, n)  # noqa: F821
+    else:
+        _loop(out, left, right, nbytes, ours, theirs, n)  # noqa: F821
+    return 0
+
+
+def _float_min(a: Any, b: Any) -> Any:
+    tie = a if math.copysign(1, a) < 0 else b  # -0 is less than 0
+    return a if a < b else b if b < a else tie if a == b else a + b
+
+
+def _float_max(a: Any, b: Any) -> Any:
+    tie = b if math.copysign(1, a) < 0 else a
+    return a if a > b else b if b > a else tie if a == b else a + b
+
+
+_Table = dict[str, Callable[[Any, Any], Any]]
+_FLOAT: _Table = {
+    "sum": lambda a, b: a + b,
+    "prod": lambda a, b: a * b,
+    "min": _float_min,
+    "max": _float_max,
+}
+_INTEGER: _Table = _FLOAT | {
+    "min": lambda a, b: min(a, b),
+    "max": lambda a, b: max(a, b),
+    "band": lambda a, b: a & b,
+    "bor": lambda a, b: a | b,
+    "bxor": lambda a, b: a ^ b,
+}
+_BOOL: _Table = {
+    **dict.fromkeys(("sum", "max", "bor"), lambda a, b: (a != 0) | (b != 0)),
+    **dict.fromkeys(("prod", "min", "band"), lambda a, b: (a != 0) & (b != 0)),
+    "bxor": lambda a, b: (a != 0) ^ (b != 0),
+}
+
+
+def _element_wise(dtype: str, combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
+    (load, store), itemsize = accessors(dtype), DTYPES[dtype].itemsize
+
+    def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
+        for i in range(nbytes // itemsize):
+            store(out, i, combine(load(left, i), load(right, i)))
+
+    return loop
+
+
+@inlined
+def headroom(weight: int) -> int:
+    """A partial sum is kept divided by this power of two: that is exact, and cannot overflow."""
+    power = 1
+    while power < weight:
+        power *= 2
+    return power
+
+
+def _float_average(dtype: str) -> Callable[..., None]:
+    (load, store), itemsize = accessors(dtype), DTYPES[dtype].itemsize
+    real = np.float64 if dtype == "float64" else np.float32
+
+    def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
+        room = headroom(ours + theirs)
+        a, b = real(headroom(ours) / room), real(headroom(theirs) / room)
+        if ours + theirs == n and n != room:
+            divisor = real(n / room)
+            for i in range(nbytes // itemsize):
+                store(out, i, (load(left, i) * a + load(right, i) * b) / divisor)
+        else:
+            for i in range(nbytes // itemsize):
+                store(out, i, load(left, i) * a + load(right, i) * b)
+
+    return loop
+
+
+def _integer_average(dtype: str) -> Callable[..., None]:
+    (load, store), itemsize = accessors(dtype), DTYPES[dtype].itemsize
+    wide = np.uint64 if dtype.startswith("u") else np.int64
+
+    def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
+        for i in range(nbytes // itemsize):
+            store(out, i, load(left, i) + load(right, i))
+        if ours + theirs == n:
+            for i in range(nbytes // itemsize):
+                total = wide(load(out, i))
+                floor = total // wide(n)
+                store(out, i, floor + wide(total < 0 and floor * wide(n) != total))
+
+    return loop
+
+
+def _complex_product(dtype: str) -> Callable[..., None]:
+    (load, store), itemsize = accessors(_COMPLEX_PARTS[dtype]), DTYPES[dtype].itemsize
+
+    def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
+        for i in range(nbytes // itemsize):
+            a, b = load(left, 2 * i), load(left, 2 * i + 1)
+            c, d = load(right, 2 * i), load(right, 2 * i + 1)
+            store(out, 2 * i, a * c - b * d)
+            store(out, 2 * i + 1, a * d + b * c)
+
+    return loop

@@ -1,0 +1,1 @@
+"""From an algorithm's function to one rank's table of steps."""

@@ -1,0 +1,49 @@
+"""Joins a job."""
+
+import os
+from contextlib import suppress
+
+from bpcm.communicator import Communicator
+from bpcm.config import load_config
+from bpcm.control.channel import send_excuse
+from bpcm.control.launch import read_launch
+from bpcm.control.rendezvous import Rendezvous, for_launch
+from bpcm.daemon.rails import require_interfaces
+from bpcm.errors import BpcmError, ConfigError
+from bpcm.job.group import Group
+from bpcm.job.job import Job
+from bpcm.plan.collectives import COLLECTIVES
+from bpcm.plan.registry import algorithms
+
+WORLD_STREAM = 0
+
+
+def init(
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> Communicator:
+    """Meet the job's other ranks, and return the communicator of all of them.
+
+    By default the launcher's variables say who this rank is. `config` names a config file, and any
+    setting can be given as an argument, such as `rails=["eth1"]` or `timeout=60`.
+    """
+    return join(for_launch(read_launch(rank, size, master_addr, master_port)), config, **settings)
+
+
+def join(
+    rendezvous: Rendezvous, config: str | os.PathLike[str] | None = None, **settings: object
+) -> Communicator:
+    try:
+        loaded = load_config(config, **settings)
+        require_interfaces(loaded.rails or ())
+        shared = {f"the {name} algorithms": str(sorted(algorithms(name))) for name in COLLECTIVES}
+    except ConfigError as error:
+        with suppress(BpcmError):
+            send_excuse(rendezvous, error)
+        raise
+    return Communicator(Group(Job(rendezvous, loaded, shared), range(rendezvous.size), WORLD_STREAM))

@@ -1,0 +1,17 @@
+"""A barrier in ceil(log2 n) rounds, for any n."""
+
+import math
+
+from bpcm.plugin import Program, algorithm
+
+
+@algorithm("barrier", cost=lambda w: w.flat(math.log2(w.size), 0))
+def dissemination(p: Program) -> None:
+    """The data is empty; reducing into it makes each round wait for the one before."""
+    distance = 1
+    while distance < p.size:
+        heard = p.scratch(p.data)
+        p.send((p.rank + distance) % p.size, p.data)
+        p.recv((p.rank - distance) % p.size, heard)
+        p.reduce(p.data, heard)
+        distance *= 2

@@ -1,0 +1,1 @@
+"""Lanes between ranks: the interface in `lane`, and one package for each transport."""

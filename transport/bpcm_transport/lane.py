@@ -1,0 +1,48 @@
+"""The interface between the engine and a transport.
+
+A lane is a reliable, ordered pipe of messages to one peer. A message is a header of fixed size,
+which the transport does not read, and a payload. Fields marked "callback" hold the address of a
+compiled function; only the thread that drives the engine calls them.
+"""
+
+from bpcm_transport.native.structs import Atomic, Struct
+
+HEADER_BYTES = 56
+#: A lane cuts payloads only at multiples of this, so that no element is ever split.
+GRAIN = 64
+#: What `Lane.send` returns when it can take nothing now.
+FULL = -1
+
+
+class Lane(Struct):
+    peer: int
+    #: callback (lane, header, payload, nbytes) -> bytes taken, or FULL. As with a socket it may
+    #: take only the first part, which arrives as a message of its own.
+    send: int
+    #: Set by `send`: 0 if the payload was copied; else the payload must stay as it is until
+    #: `released` has reached this number.
+    ticket: int
+    released: int
+    #: callback (receiver, header, payload, nbytes) -> whether it took the message. The payload is
+    #: valid only during the call. A message that was not taken is offered again.
+    deliver: int
+    receiver: int
+    #: Whether a message that was not taken waits where it is, at no cost.
+    waits_in_place: int
+
+
+class Transport(Struct):
+    #: callback (transport) -> whether anything happened. Delivers messages and releases tickets.
+    poll: int
+    #: callback (transport) -> nanoseconds that the caller may now sleep, provided that it wakes
+    #: when its doorbell rings or `descriptor` is readable.
+    arm: int
+    #: -1 if there is none. A transport that has one needs polling even while no operation runs.
+    descriptor: int
+    #: 1 + the rank of a peer whose last payload cannot be trusted.
+    spoiled_by: Atomic
+    next: "Transport"
+
+
+class TransportError(Exception):
+    """A transport cannot be set up."""

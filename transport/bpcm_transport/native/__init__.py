@@ -1,0 +1,1 @@
+"""What compiled code is written with: structs, raw memory, system calls, and the compile cache."""

@@ -1,0 +1,107 @@
+"""The C library and Linux, as compiled code uses them."""
+
+import platform
+import time
+
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import (
+    I32,
+    WORD,
+    atomic_add,
+    compare_and_swap,
+    external,
+    fence,
+    stack_words,
+)
+from bpcm_transport.native.structs import Atomic, Struct, view, words
+
+MICROSECOND, MILLISECOND, SECOND = 10**3, 10**6, 10**9
+FOREVER = 3600 * SECOND
+
+malloc = external("malloc")
+free = external("free")
+sched_yield = external("sched_yield", I32)
+_clock_gettime = external("clock_gettime", I32)
+_ppoll = external("ppoll", I32)
+_eventfd_read = external("eventfd_read", I32)
+_eventfd_write = external("eventfd_write", I32)
+_syscall = external("syscall")
+
+_CLOCK = time.CLOCK_MONOTONIC
+_SYS_FUTEX = {"x86_64": 202, "aarch64": 98}[platform.machine()]
+_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+_POLLIN = 1
+
+
+class Timespec(Struct):
+    seconds: int
+    nanoseconds: int
+
+
+class Lock(Struct):
+    held: Atomic
+
+
+class Signal(Struct):
+    """A counter that threads of one process can sleep on."""
+
+    count: Atomic
+    sleepers: Atomic
+
+
+@compiled
+def now() -> int:
+    """Monotonic nanoseconds."""
+    clock = view(Timespec, stack_words())
+    _clock_gettime(_CLOCK, clock.address)
+    return clock.seconds * SECOND + clock.nanoseconds
+
+
+@compiled
+def try_lock(lock: Lock) -> bool:
+    return compare_and_swap(lock.address, 0, 1)
+
+
+@compiled
+def lock_briefly(lock: Lock) -> None:
+    while not try_lock(lock):
+        sched_yield()
+
+
+@compiled
+def _fill(timeout: Timespec, nanoseconds: int) -> int:
+    timeout.seconds, timeout.nanoseconds = nanoseconds // SECOND, nanoseconds % SECOND
+    return timeout.address
+
+
+@compiled
+def wait_for_signal(signal: Signal, seen: int, nanoseconds: int) -> None:
+    """Sleep unless the count has moved on from `seen`."""
+    timeout = _fill(view(Timespec, stack_words()), nanoseconds)
+    atomic_add(signal.address + WORD, 1)
+    _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF, timeout)
+    atomic_add(signal.address + WORD, -1)
+
+
+@compiled
+def raise_signal(signal: Signal) -> None:
+    atomic_add(signal.address, 1)
+    fence()
+    if signal.sleepers:
+        _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAKE_PRIVATE, 2**31 - 1, 0)
+
+
+@compiled
+def ring(doorbell: int) -> None:
+    _eventfd_write(doorbell, 1)
+
+
+@compiled
+def sleep(doorbell: int, other: int, nanoseconds: int) -> None:
+    """Sleep until an eventfd rings or another descriptor (-1: none) is readable."""
+    pollfds = words(stack_words())
+    pollfds[0] = doorbell | _POLLIN << 32
+    pollfds[1] = other & 0xFFFFFFFF | _POLLIN << 32
+    _ppoll(pollfds.address, 2, _fill(view(Timespec, stack_words()), nanoseconds), 0)
+    if pollfds[0] >> 48:
+        _eventfd_read(doorbell, stack_words())

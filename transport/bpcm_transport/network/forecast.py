@@ -1,0 +1,85 @@
+"""Measures each path's rate and queue, and picks the path that would deliver a fragment first.
+
+The receiver does the timing, from the sender's time stamps. So a queue in the opposite direction,
+which delays acknowledgements, does not make a path look slow.
+"""
+
+from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.system import MICROSECOND, MILLISECOND
+from bpcm_transport.network.layout import LARGEST_FRAGMENT, Packet, Path, Stopwatch, StripedLane
+
+FIRST_RATE = 0.125  # 1 Gbit/s
+#: Smaller packets measure latency, not rate.
+TIMED_FROM = 4096
+#: The rate is that of about this much of the path's latest busy time.
+MEMORY = 30 * MILLISECOND
+#: A fragment occupies its path for about this long, which bounds how unevenly the paths finish.
+QUANTUM = 500 * MICROSECOND
+SMALLEST_FRAGMENT = 16 * 1024
+#: How far ahead a path is filled: enough to bridge a thread's being descheduled.
+QUEUE = 4 * MILLISECOND
+#: Clocks may drift apart by one part in this many.
+DRIFT = 2048
+
+
+@compiled
+def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
+    """Its index, or -1 if none is up."""
+    best, best_finish = -1, 0.0
+    for index in range(lane.path_count):
+        path = lane.paths[index]
+        if path.up:
+            finish = max(path.forecast.free_at - time, 0)
+            if nbytes >= TIMED_FROM:
+                finish += int(fragment_bytes(lane, path, nbytes) / path.forecast.rate)
+            if best < 0 or finish < best_finish:
+                best, best_finish = index, finish
+    return best
+
+
+@compiled
+def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
+    most = LARGEST_FRAGMENT
+    if lane.path_count > 1:
+        most = min(most, max(int(path.forecast.rate * QUANTUM), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
+        if nbytes <= min(most + most // 2, LARGEST_FRAGMENT):
+            return nbytes  # rather than leave a sliver
+    return min(nbytes, most)
+
+
+@compiled
+def is_full(path: Path, time: int) -> bool:
+    return path.sent > path.landed and path.forecast.free_at - time > QUEUE
+
+
+@compiled
+def note_sent(path: Path, nbytes: int, time: int) -> None:
+    path.sent += nbytes
+    path.forecast.free_at = max(path.forecast.free_at, time) + int(nbytes / path.forecast.rate)
+
+
+@compiled
+def note_arrival(watch: Stopwatch, packet: Packet, nbytes: int, time: int) -> None:
+    skew = time - packet.sent_at
+    if watch.last_arrival:
+        skew = min(skew, watch.skew + (time - watch.last_arrival) // DRIFT)
+    if nbytes >= TIMED_FROM:
+        watch.timed_bytes += nbytes
+        watch.timed_ns += time - max(watch.last_arrival, packet.sent_at + skew)
+    watch.skew, watch.last_arrival = skew, time
+
+
+@compiled
+def note_landing(path: Path, packet: Packet) -> None:
+    forecast = path.forecast
+    elapsed = packet.timed_ns - forecast.timed_ns
+    if elapsed > 0:
+        fade = MEMORY / (MEMORY + elapsed)
+        forecast.recent_bytes += packet.timed_bytes - forecast.timed_bytes
+        forecast.recent_bytes *= fade
+        forecast.recent_ns = (forecast.recent_ns + elapsed) * fade
+        forecast.rate = max(forecast.recent_bytes, 1.0) / forecast.recent_ns
+        forecast.timed_bytes, forecast.timed_ns = packet.timed_bytes, packet.timed_ns
+    path.landed = packet.landed
+    forecast.free_at = packet.landed_at + int((path.sent - path.landed) / forecast.rate)

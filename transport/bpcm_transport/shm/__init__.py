@@ -1,0 +1,1 @@
+"""Lanes between the ranks of one node, through shared memory."""
