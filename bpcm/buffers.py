@@ -77,4 +77,6 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     try:
         return np.dtype(getattr(ml_dtypes, dtype, dtype) if isinstance(dtype, str) else dtype)
     except TypeError:
-        raise ArgumentError(f"unknown dtype {dtype!r}; these are known: {', '.join(DTYPES)}") from None
+        raise ArgumentError(
+            f"unknown dtype {dtype!r}; these are known: {', '.join(DTYPES)}"
+        ) from None

@@ -58,7 +58,25 @@ class Communicator:
             return memory.view(dtype).reshape(lengths)
         import torch
 
-        return torch.from_numpy(memory).view(dtype).view(lengths) if nbytes else torch.empty(lengths, dtype=dtype)
+        return (
+            torch.from_numpy(memory).view(dtype).view(lengths)
+            if nbytes
+            else torch.empty(lengths, dtype=dtype)
+        )
+
+    def would_copy(self, x: Any) -> bool:
+        """Whether local peers get `x` through a copy, which an array from `empty` would spare."""
+        self._job.require_open()
+        return bool(self._job.shm.lanes) and not self._job.shm.arena.holds(as_buffer(x)[0])
+
+    @property
+    def closed(self) -> bool:
+        return self._job.ended is not None
+
+    @property
+    def has_daemon(self) -> bool:
+        """False if none was running, so that the daemon's code runs in this process."""
+        return not self._job.daemon.embedded
 
     def paths(self) -> list[PathReport]:
         """The paths to ranks on other nodes that have been needed so far."""

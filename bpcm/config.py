@@ -1,15 +1,14 @@
 """Settings: /etc/bpcm/bpcm.toml, then BPCM_CONFIG, then the environment, then arguments."""
 
-import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from bpcm.errors import ConfigError
+from bpcm.errors import ConfigError, suggest
 
 SYSTEM_FILE = Path("/etc/bpcm/bpcm.toml")
 DEFAULT_SOCKET = "/run/bpcm/bpcm.sock"
@@ -124,9 +123,3 @@ def _parse(schema: type, table: Mapping[str, object], source: str) -> dict[str, 
         except ValueError as error:
             raise ConfigError(f"{source}: {key} = {value!r}: {error}") from None
     return values
-
-
-def suggest(wrong: str, names: Iterable[str]) -> str:
-    choices = list(names)
-    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(choices)}"

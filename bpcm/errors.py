@@ -1,5 +1,6 @@
 """Everything BPCM raises. Messages name a rank as "rank 3"."""
 
+import difflib
 from collections.abc import Callable, Iterable
 
 
@@ -47,3 +48,9 @@ def name_ranks(ranks: Iterable[int], describe: Callable[[int], str] = "rank {}".
     ordered = sorted(ranks)
     more = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
     return ", ".join(map(describe, ordered[:8])) + more
+
+
+def suggest(wrong: str, names: Iterable[str]) -> str:
+    choices = list(names)
+    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(choices)}"

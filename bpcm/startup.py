@@ -46,4 +46,6 @@ def join(
         with suppress(BpcmError):
             send_excuse(rendezvous, error)
         raise
-    return Communicator(Group(Job(rendezvous, loaded, shared), range(rendezvous.size), WORLD_STREAM))
+    return Communicator(
+        Group(Job(rendezvous, loaded, shared), range(rendezvous.size), WORLD_STREAM)
+    )

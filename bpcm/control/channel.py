@@ -30,7 +30,9 @@ def this_machine() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
-def _hello(rendezvous: Rendezvous, node: str | None, settings: dict[str, str], seconds: float) -> protocol.Hello:
+def _hello(
+    rendezvous: Rendezvous, node: str | None, settings: dict[str, str], seconds: float
+) -> protocol.Hello:
     machine = this_machine()
     return protocol.Hello(
         protocol.VERSION,
@@ -59,7 +61,9 @@ class Channel:
         self._context = zmq.asyncio.Context()
         self._coordinator: Coordinator | None = None
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="bpcm-control", daemon=True)
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="bpcm-control", daemon=True
+        )
         self._thread.start()
 
     def meet(
@@ -113,7 +117,9 @@ class Channel:
         self.member = Member(self._context, rank, job, config, watched)
         self._tasks = [asyncio.create_task(self.member.serve())]
         if self._coordinator:
-            self._tasks.append(asyncio.create_task(self._coordinator.serve(job, config.startup_timeout)))
+            self._tasks.append(
+                asyncio.create_task(self._coordinator.serve(job, config.startup_timeout))
+            )
 
     async def _stop(self, called: dict[int, int]) -> None:
         if hasattr(self, "member"):

@@ -151,7 +151,9 @@ class Coordinator:
             self._pronounce(protocol.Verdict.of(StartupError(text)))
 
     def _present(self) -> list[int]:
-        return [rank for rank in self._identities if rank not in self._left and rank not in self._dead]
+        return [
+            rank for rank in self._identities if rank not in self._left and rank not in self._dead
+        ]
 
     def _broadcast(self, message: protocol.Message) -> None:
         self._send(self._present(), message)

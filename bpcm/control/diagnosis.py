@@ -45,7 +45,9 @@ def diagnose(
             for rank, at in sorted(positions.items())
             if at.waiting_for is not None
         ]
-        error = errors.NetworkError(f"{waited}, and no data moves: {'; '.join(waits[:_MOST_NAMED])}")
+        error = errors.NetworkError(
+            f"{waited}, and no data moves: {'; '.join(waits[:_MOST_NAMED])}"
+        )
     return Verdict.of(error) if stall.seconds >= stall.timeout else Verdict(None, str(error))
 
 
@@ -59,7 +61,9 @@ def mismatch(number: int, calls: Mapping[int, str], job: Invitation) -> Verdict:
     for rank, operation in sorted(calls.items()):
         callers[operation].append(rank)
     fewest_first = sorted(callers.items(), key=lambda item: len(item[1]))[:_MOST_NAMED]
-    sides = "; ".join(f"{_name(ranks, job)} called {operation}" for operation, ranks in fewest_first)
+    sides = "; ".join(
+        f"{_name(ranks, job)} called {operation}" for operation, ranks in fewest_first
+    )
     return Verdict.of(errors.MismatchError(f"ranks disagree on operation {number}: {sides}"))
 
 

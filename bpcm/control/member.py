@@ -146,7 +146,9 @@ class Member:
                     self._cards |= cards
                     self._gone.update(gone)
                 case protocol.Inquiry(stream, number):
-                    self._send(protocol.Answer(stream, number, self._watched.position(stream, number)))
+                    self._send(
+                        protocol.Answer(stream, number, self._watched.position(stream, number))
+                    )
                 case protocol.Verdict():
                     self._accept(message)
                 case protocol.Farewell(cards, left):

@@ -63,7 +63,9 @@ def endpoint(address: str, port: int | str) -> str:
 
 def local_address_towards(host: str) -> str:
     address = resolve(host)
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as s:
+    with socket.socket(
+        socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
+    ) as s:
         try:
             s.connect((address, 9))  # only consults the routing table
         except OSError as error:
@@ -87,7 +89,12 @@ class SocketRendezvous:
     """Rank 0 listens on MASTER_PORT for as long as the meeting lasts."""
 
     def __init__(self, launch: Launch) -> None:
-        self.rank, self.size, self.host, self._port = launch.rank, launch.size, launch.host, launch.port
+        self.rank, self.size, self.host, self._port = (
+            launch.rank,
+            launch.size,
+            launch.host,
+            launch.port,
+        )
 
     def meet(self, hello: Hello, decide: Decide) -> Outcome:
         if self.size == 1:
@@ -98,11 +105,14 @@ class SocketRendezvous:
             return self._visit(link, hello) if self.rank else self._host(link, hello, decide)
 
     def _visit(self, link: zmq.Socket[bytes], hello: Hello) -> Outcome:
-        link.reconnect_ivl, link.reconnect_ivl_max, link.immediate = 10, 100, True
-        link.connect(endpoint(resolve(self.host), self._port))
+        link.reconnect_ivl, link.reconnect_ivl_max = 10, 100
         seconds = hello.seconds_left
         deadline = time.monotonic() + seconds
-        if link.poll(int(seconds * 1000), zmq.POLLOUT):
+        with link.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
+            link.connect(endpoint(resolve(self.host), self._port))
+            connected = monitor.poll(int(seconds * 1000))
+            link.disable_monitor()
+        if connected:
             hello.seconds_left = max(deadline - time.monotonic(), 0)
             link.send(pack(hello))
             if link.poll(int((hello.seconds_left + GRACE_SECONDS) * 1000)):
@@ -117,7 +127,9 @@ class SocketRendezvous:
         try:
             link.bind(endpoint(listening_address(self.host), self._port))
         except zmq.ZMQError as error:
-            raise StartupError(f"rank 0 cannot listen on MASTER_ADDR and MASTER_PORT: {error}") from None
+            raise StartupError(
+                f"rank 0 cannot listen on MASTER_ADDR and MASTER_PORT: {error}"
+            ) from None
         start = time.monotonic()
         deadline = start + hello.seconds_left
         hellos, guests = {0: hello}, []
@@ -143,7 +155,9 @@ class SocketRendezvous:
 
 def _conflict(new: Hello, hellos: dict[int, Hello], size: int) -> Verdict | None:
     if new.size != size or not 0 <= new.rank < size:
-        problem = f"rank {new.rank} on {new.host} expects {new.size} ranks, but rank 0 expects {size}"
+        problem = (
+            f"rank {new.rank} on {new.host} expects {new.size} ranks, but rank 0 expects {size}"
+        )
     elif new.rank in hellos:
         problem = f"two processes are rank {new.rank}: on {hellos[new.rank].host} and on {new.host}"
     else:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from bpcm.config import suggest
 from bpcm.daemon.protocol import RailInfo
-from bpcm.errors import ConfigError
+from bpcm.errors import ConfigError, suggest
 
 #: Bridges and tunnels of containers, virtual machines and VPNs. They lead nowhere, or over another
 #: interface.

@@ -17,7 +17,7 @@ def pair_rails(
     """
     ours, theirs = _addresses(first), _addresses(second)
     if not same_machine:
-        # An address that both have belongs to something private to each, such as a container bridge.
+        # An address that both have is private to each, like that of a container bridge.
         private = {a.ip for a in ours.values()} & {b.ip for b in theirs.values()}
         ours, theirs = (
             {i: a for i, a in side.items() if a.ip not in private and not a.is_loopback}

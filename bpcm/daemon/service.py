@@ -1,4 +1,4 @@
-"""What the daemon does with each request. Where no daemon runs, a rank holds one of these itself."""
+"""What the daemon does with each request. Where no daemon runs, a rank does it itself."""
 
 from typing import NamedTuple
 

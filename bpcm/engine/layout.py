@@ -93,7 +93,7 @@ class Link(Struct):
 
 
 class Call(Struct):
-    """A plan, laid out for one byte count, dtype and op. Operations share it and never change it."""
+    """A plan, laid out for one byte count, dtype and op. Operations share it, unchanged."""
 
     signature: Inline[Signature]
     steps: Array[Step]

@@ -8,7 +8,17 @@ from collections.abc import Callable
 
 from bpcm.engine import driver, inbox
 from bpcm.engine.driver import Request
-from bpcm.engine.layout import HISTORY, Call, Cause, Engine, Operation, Peer, Signature, State, Stream
+from bpcm.engine.layout import (
+    HISTORY,
+    Call,
+    Cause,
+    Engine,
+    Operation,
+    Peer,
+    Signature,
+    State,
+    Stream,
+)
 from bpcm.engine.work import Work
 from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport

@@ -24,7 +24,7 @@ class Work:
         self._lock = threading.Lock()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raises the communicator's error if it failed. After a TimeoutError it is still running."""
+        """Raises the communicator's error if it failed. After a TimeoutError it still runs."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while self.operation.state == State.PENDING:
             if deadline is not None and time.monotonic() >= deadline:

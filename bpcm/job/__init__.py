@@ -1,1 +1,1 @@
-"""One rank's share of a job: its engine, lanes and control channel. Communicators are views of it."""
+"""One rank's share of a job: its engine, lanes and control channel."""

@@ -4,13 +4,12 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from bpcm.config import suggest
 from bpcm.engine.calls import Geometry, lay_out
 from bpcm.engine.layout import Call
 from bpcm.errors import ArgumentError
 from bpcm.job.fingerprint import fingerprint
 from bpcm.job.job import Job
-from bpcm.kernels.dtypes import DTYPES, OPS
+from bpcm.kernels.dtypes import require_op
 from bpcm.kernels.reductions import kernel
 from bpcm.plan.collectives import COLLECTIVES, Blocks
 from bpcm.plan.compiler import Plan, compile_plan, widest_step
@@ -44,7 +43,7 @@ class Group:
         self.job.require_open()
         collective, root = COLLECTIVES[name], self.checked_rank(root, "root")
         if collective.reduces:
-            _check_op(op, dtype)
+            require_op(op, dtype)
         algorithm = estimates(name, Workload(self.layout, nbytes))[0][1]
         segment, window = LOCAL_PIPELINE if len(self.layout.nodes) == 1 else NETWORK_PIPELINE
         program, widest = self._program(algorithm, root)
@@ -58,7 +57,10 @@ class Group:
         method = f"{algorithm.name} {geometry}"
         call.signature.fingerprint = fingerprint(name, dtype, op, root, method)
         call.signature.nbytes, call.ranks = nbytes, self.size
-        call.input_bytes, call.output_bytes = program.input.stop * nbytes, program.output.stop * nbytes
+        call.input_bytes, call.output_bytes = (
+            program.input.stop * nbytes,
+            program.output.stop * nbytes,
+        )
         call.kernel = kernel(dtype, op) if collective.reduces and nbytes and self.size > 1 else 0
         return call
 
@@ -66,11 +68,3 @@ class Group:
         if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < self.size:
             raise ArgumentError(f"{role}={rank!r} is not one of the ranks 0 to {self.size - 1}")
         return operator.index(rank)
-
-
-def _check_op(op: str, dtype: str) -> None:
-    if op not in OPS:
-        raise ArgumentError(f"unknown op {op!r}; {suggest(str(op), OPS)}")
-    if op not in DTYPES[dtype].ops:
-        others = ", ".join(DTYPES[dtype].ops) or "none"
-        raise ArgumentError(f"op {op!r} is not defined for dtype {dtype}; its ops are: {others}")

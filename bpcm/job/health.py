@@ -39,7 +39,9 @@ class Health:
         return self.verdict.exception()
 
     def interrupted(self) -> None:
-        pending = [self.position(stream, p.number).operation for stream, p in self.pending().items()]
+        pending = [
+            self.position(stream, p.number).operation for stream, p in self.pending().items()
+        ]
         text = f"{self.invitation.describe(self._rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.report(Verdict.of(errors.AbortedError(text)))

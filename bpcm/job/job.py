@@ -171,7 +171,9 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     for job in _open_jobs:
-        job._end(f"this communicator belongs to process {os.getppid()}; a forked child cannot use it")
+        job._end(
+            f"this communicator belongs to process {os.getppid()}; a forked child cannot use it"
+        )
     # Their destructors would shut down connections that the parent is using.
     _inherited.extend(_open_jobs)
     _open_jobs.clear()

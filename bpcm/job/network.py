@@ -32,7 +32,9 @@ class Network:
             key = int.from_bytes(job.secret[:8], signed=True)
             self.striping = Striping(key, rank, len(job.node_of), drivers)
             on_failure.pop_all()
-        rails = [RailCard(rail.name, rail.address, drivers[rail.name].address) for rail in given.rails]
+        rails = [
+            RailCard(rail.name, rail.address, drivers[rail.name].address) for rail in given.rails
+        ]
         self.card = Card(this_machine(), rails)
 
     def make_lane(self, peer: int, card: Card) -> StripedLane:

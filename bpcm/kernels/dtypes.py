@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from bpcm.errors import ArgumentError, suggest
+
 OPS = ("sum", "avg", "min", "max", "prod", "band", "bor", "bxor")
 
 _FLOAT_OPS = ("sum", "avg", "min", "max", "prod")
@@ -29,3 +31,11 @@ DTYPES = {
         *(Dtype(f"float8_{layout}", 1, ()) for layout in _FLOAT8),
     )
 }
+
+
+def require_op(op: str, dtype: str) -> None:
+    if op not in OPS:
+        raise ArgumentError(f"unknown op {op!r}; {suggest(str(op), OPS)}")
+    if op not in DTYPES[dtype].ops:
+        others = ", ".join(DTYPES[dtype].ops) or "none"
+        raise ArgumentError(f"op {op!r} is not defined for dtype {dtype}; its ops are: {others}")

@@ -90,7 +90,9 @@ def compile_plan(program: Program, widest: int) -> Plan:
             sources = read(left, skip, width, waits) + read(right, skip, width, waits)
             target = write(out, skip, width, waits)
             needs += waits - {NONE, len(rows)}
-            rows.append((index, NONE if peer is None else peer, width, *target, *sources, len(needs)))
+            rows.append(
+                (index, NONE if peer is None else peer, width, *target, *sources, len(needs))
+            )
 
     return Plan(
         np.array(rows, np.int64).reshape(len(rows), len(Row._fields)),

@@ -125,6 +125,12 @@ class Program:
         """The ranks of this rank's node."""
         return self.layout.nodes[self.layout.node_of[self.rank]]
 
+    def ranks_from(self, first: int) -> list[int]:
+        """All ranks, starting at `first`, in an order that enters each node once."""
+        home = self.nodes[self.layout.node_of[first]]
+        others = (rank for node in self.nodes if node is not home for rank in node)
+        return [first, *(rank for rank in home if rank != first), *others]
+
     def scratch(self, like: Chunk) -> Chunk:
         """Temporary space of the same size and alignment as `like`."""
         self.scratches.append(like)

@@ -9,7 +9,7 @@ def chain_cost(w: Workload) -> float:
 
 @algorithm("broadcast", cost=chain_cost)
 def chain(p: Program) -> None:
-    order = sorted(range(p.size), key=lambda rank: (p.layout.node_of[rank] != p.layout.node_of[p.root], p.layout.node_of[rank], rank != p.root))
+    order = p.ranks_from(p.root)
     me = order.index(p.rank)
     if me > 0:
         p.recv(order[me - 1], p.data)

@@ -10,7 +10,7 @@ def ring_cost(w: Workload) -> float:
 @algorithm("allreduce", cost=ring_cost)
 def ring(p: Program) -> None:
     """Reduce-scatter, then all-gather: 2(n-1) hops."""
-    order = [rank for node in p.nodes for rank in node]  # the ring enters each node once
+    order = p.ranks_from(0)
     me, n = order.index(p.rank), p.size
     left, right = order[me - 1], order[(me + 1) % n]
     chunk = p.data.split(n)

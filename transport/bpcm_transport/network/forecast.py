@@ -18,7 +18,7 @@ MEMORY = 30 * MILLISECOND
 QUANTUM = 500 * MICROSECOND
 SMALLEST_FRAGMENT = 16 * 1024
 #: How far ahead a path is filled: enough to bridge a thread's being descheduled.
-QUEUE = 4 * MILLISECOND
+QUEUE = 2 * MILLISECOND
 #: Clocks may drift apart by one part in this many.
 DRIFT = 2048
 
@@ -66,7 +66,8 @@ def note_arrival(watch: Stopwatch, packet: Packet, nbytes: int, time: int) -> No
         skew = min(skew, watch.skew + (time - watch.last_arrival) // DRIFT)
     if nbytes >= TIMED_FROM:
         watch.timed_bytes += nbytes
-        watch.timed_ns += time - max(watch.last_arrival, packet.sent_at + skew)
+        watch.timed_ns += time - max(watch.last_timed_arrival, packet.sent_at + skew)
+        watch.last_timed_arrival = time
     watch.skew, watch.last_arrival = skew, time
 
 

@@ -77,6 +77,7 @@ class Stopwatch(Struct):
     #: The least arrival time minus sending time: the clocks' difference plus the path's latency.
     skew: int
     last_arrival: int
+    last_timed_arrival: int
     timed_bytes: int
     timed_ns: int
 

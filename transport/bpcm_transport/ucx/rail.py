@@ -13,12 +13,14 @@ from bpcm_transport.ucx.library import libucp, ucxx
 _SEGMENT = str(LARGEST_FRAGMENT + 1024)
 _TCP_SETTINGS = {
     "TLS": "tcp",
-    "TX_SEG_SIZE": _SEGMENT,
-    "RX_SEG_SIZE": _SEGMENT,
-    "TX_BUFS_GROW": "2",
-    "RX_BUFS_GROW": "2",
+    "TCP_TX_SEG_SIZE": _SEGMENT,
+    "TCP_RX_SEG_SIZE": _SEGMENT,
+    "TCP_TX_BUFS_GROW": "2",
+    "TCP_RX_BUFS_GROW": "2",
+    "TCP_ALLOC": "mmap",  # huge pages would make each rail's few buffers cost megabytes
+    "TCP_CONN_NB": "y",  # or connecting to a dead rail blocks the engine
+    "TCP_MAX_NUM_EPS": "inf",
     "ZCOPY_THRESH": "4096",
-    "CONN_NB": "y",
 }
 #: An interface that has just come up can be missing from UCX's list for a moment.
 _SETTLING_SECONDS = 2.0

@@ -1,0 +1,3 @@
+from bpcm.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Hosts in network namespaces, and ranks to run on them. Tests and benchmarks share it."""

@@ -1,0 +1,122 @@
+"""Hosts in network namespaces, joined by shaped rails and a separate management link.
+
+Host h has `mgmt` at 10.200.0.(h+1), with the default route, and `rail<r>` at 10.201.r.(h+1). Two
+hosts are cabled directly; more are joined by a bridge for each rail. Nothing here touches an
+interface of the machine itself.
+"""
+
+import functools
+import json
+import os
+import secrets
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why hosts cannot be made here."""
+    if os.geteuid():
+        return "making network namespaces needs root"
+    if not (shutil.which("ip") and shutil.which("tc")):
+        return "needs iproute2"
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        return "this container may not make network namespaces"
+    return None
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str = ""
+
+    @property
+    def prefix(self) -> list[str]:
+        """Put this before a command to run it on the host."""
+        return ["ip", "netns", "exec", self.namespace]
+
+    def run(self, *command: str, input: str | None = None) -> str:
+        done = subprocess.run([*self.prefix, *command], input=input, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(command)}: {done.stderr}")
+        return done.stdout
+
+    def ip(self, *lines: str) -> None:
+        self.run("ip", "-batch", "-", input="\n".join(lines))
+
+    def sent_bytes(self) -> dict[str, int]:
+        links = json.loads(self.run("ip", "-json", "-stats", "link"))
+        return {link["ifname"]: link["stats64"]["tx"]["bytes"] for link in links}
+
+
+class Cluster:
+    def __init__(self, hosts: int, rails: Sequence[float | None], mtu: int = 9000) -> None:
+        """`rails` gives each one's rate in Mbit/s; None leaves it unshaped."""
+        name = f"bpcm-{secrets.token_hex(3)}"
+        self.hosts = [Host(f"{name}-{h}", f"10.200.0.{h + 1}") for h in range(hosts)]
+        self.rails = [f"rail{r}" for r in range(len(rails))]
+        self._switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
+        self._made: list[Host] = []
+
+    def __enter__(self) -> Self:
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._made:
+            subprocess.run(["ip", "netns", "delete", self._made.pop().namespace], check=True)
+
+    def shape(self, rail: str, mbit: float) -> None:
+        for host, interface in self._ends(rail):
+            shaper = f"tbf rate {mbit}mbit burst 256kb latency 20ms"
+            host.run("tc", "qdisc", "replace", "dev", interface, "root", *shaper.split())
+
+    def _ends(self, link: str) -> list[tuple[Host, str]]:
+        ports = [] if self._is_cable(link) else range(len(self.hosts))
+        return [(host, link) for host in self.hosts] + [
+            (self._switch, f"{link}p{h}") for h in ports
+        ]
+
+    def _is_cable(self, link: str) -> bool:
+        return len(self.hosts) == 2 and link != "mgmt"
+
+    def _build(self) -> None:
+        for host in (self._switch, *self.hosts):
+            subprocess.run(["ip", "netns", "add", host.namespace], check=True)
+            self._made.append(host)
+        self._switch.ip(*(line for link in ("mgmt", *self.rails) for line in self._wiring(link)))
+        for h, host in enumerate(self.hosts):
+            addresses = {rail: f"10.201.{r}.{h + 1}" for r, rail in enumerate(self.rails)}
+            addresses["mgmt"] = host.address
+            host.ip(
+                *(f"address add {address}/24 dev {link}" for link, address in addresses.items()),
+                *(f"link set {link} up" for link in ("lo", *addresses)),
+                "route add default dev mgmt",
+            )
+        for rail, mbit in zip(self.rails, self._rates, strict=True):
+            if mbit:
+                self.shape(rail, mbit)
+        for host in self.hosts:  # the kernel reports a link as running up to a second late
+            while any(link["operstate"] not in ("UP", "UNKNOWN") for link in _veths(host)):
+                pass
+
+    def _wiring(self, link: str) -> list[str]:
+        mtu = 1500 if link == "mgmt" else self._mtu
+        ends = [f"{link} mtu {mtu} netns {host.namespace}" for host in self.hosts]
+        if self._is_cable(link):
+            return [f"link add {ends[0]} type veth peer name {ends[1]}"]
+        lines = [f"link add {link} mtu {mtu} up type bridge"]
+        for h, end in enumerate(ends):
+            lines += [f"link add {link}p{h} mtu {mtu} master {link} up type veth peer name {end}"]
+        return lines
+
+
+def _veths(host: Host) -> list[dict[str, str]]:
+    return list(json.loads(host.run("ip", "-json", "link", "show", "type", "veth")))

@@ -1,0 +1,108 @@
+"""Memory beyond the user's arrays is bounded, and all of it is given back."""
+
+import gc
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bpcm
+from bpcm_transport.shm import memory
+from testbed.ranks import run
+from tests.support import check_sum, resources
+
+MIB = 2**20
+
+
+def status(name):
+    line = next(s for s in Path("/proc/self/status").read_text().splitlines() if s.startswith(name))
+    return int(line.split()[1]) * 1024
+
+
+def peak_growth_by_size():
+    large = np.ones(512 * MIB // 4, np.float32)
+    with bpcm.init() as comm:
+        comm.allreduce(large[:16])
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = status("VmRSS")
+        comm.allreduce(large)
+        for work in [comm.allreduce(part, async_op=True) for part in np.split(large, 16)]:
+            work.wait()
+        assert large[-1] == comm.size**2
+        return status("VmHWM") - before
+
+
+@pytest.mark.parametrize("where", [4, "ab", "aabb"])
+def test_large_arrays_need_under_64_mib(where):
+    assert max(run(peak_growth_by_size, where)) < 64 * MIB
+
+
+def growth_over_many_calls():
+    with bpcm.init() as comm:
+        arrays = [np.zeros(count, np.float32) for count in (1, 300, 5000, 20_000)]
+
+        def calls(count):
+            for i in range(count):
+                work = comm.allreduce(arrays[i % 4], async_op=i % 5 == 0)
+                if work and i % 2:
+                    work.wait()
+            return status("VmRSS")
+
+        before = calls(10_000)
+        return calls(100_000) - before
+
+
+@pytest.mark.parametrize("where", [2, "ab"])
+def test_no_growth_over_100_000_calls(where):
+    assert max(run(growth_over_many_calls, where)) < MIB
+
+
+def open_and_close_repeatedly():
+    def once():
+        with bpcm.init() as comm:
+            check_sum(comm, 100_000)
+            comm.allreduce(comm.empty(100_000), async_op=True)
+        del comm
+        gc.collect()
+        return resources()
+
+    first = once()  # libraries keep a few things from their first use
+    assert first["shared memory"] == []
+    assert first["threads"] == ["MainThread"]
+    for _ in range(3):
+        assert once() == first
+
+
+@pytest.mark.parametrize("where", [2, "aab"])
+def test_closing_gives_everything_back(where):
+    run(open_and_close_repeatedly, where)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40_000), st.integers(0, 50) | st.none()), max_size=50))
+def test_arena_blocks_never_overlap_and_are_returned(steps):
+    descriptor = memory.create("test", 4 * MIB)
+    arena, blocks = memory.Arena(descriptor), []
+    for mark, (nbytes, drop) in enumerate(steps):
+        blocks.append((mark, arena.allocate(nbytes)))
+        blocks[-1][1][:] = mark
+        if drop is not None:
+            del blocks[drop % len(blocks)]
+    assert all((block == mark).all() for mark, block in blocks)
+    blocks.clear()
+    assert os.fstat(descriptor).st_blocks == 0
+    assert len(arena.allocate(4 * MIB)) == 4 * MIB
+    os.close(descriptor)
+
+
+def test_a_view_keeps_its_arena_block():
+    descriptor = memory.create("test", MIB)
+    arena = memory.Arena(descriptor)
+    os.close(descriptor)
+    view = arena.allocate(MIB).view(np.float32).reshape(-1, 4)[5:, 1]
+    view[:] = 7
+    with pytest.raises(MemoryError, match="no room"):
+        arena.allocate(1)
+    assert (view == 7).all()
