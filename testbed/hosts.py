@@ -5,6 +5,7 @@ hosts are cabled directly; more are joined by a bridge for each rail. Nothing he
 interface of the machine itself.
 """
 
+import ctypes
 import functools
 import json
 import os
@@ -14,6 +15,8 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
+
+_CLONE_NEWNS, _CLONE_NEWNET, _MS_REC, _MS_SLAVE = 0x20000, 0x40000000, 0x4000, 0x80000
 
 
 @functools.cache
@@ -37,6 +40,19 @@ class Host:
     def prefix(self) -> list[str]:
         """Put this before a command to run it on the host."""
         return ["ip", "netns", "exec", self.namespace]
+
+    def enter(self) -> None:
+        """Move this process, which must have one thread, to the host."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with open(f"/run/netns/{self.namespace}") as namespace:
+            failed = (
+                libc.setns(namespace.fileno(), _CLONE_NEWNET)
+                or libc.unshare(_CLONE_NEWNS)
+                or libc.mount(None, b"/", None, _MS_REC | _MS_SLAVE, None)
+                or libc.mount(b"host", b"/sys", b"sysfs", 0, None)  # UCX finds interfaces there
+            )
+        if failed:
+            raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
     def run(self, *command: str, input: str | None = None) -> str:
         done = subprocess.run([*self.prefix, *command], input=input, capture_output=True, text=True)

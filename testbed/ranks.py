@@ -2,19 +2,22 @@
 
 import importlib
 import json
+import multiprocessing
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
 
 from testbed.hosts import Host
 
 ROOT = Path(__file__).parents[1]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["testbed.preload"])
 
 
 def free_port() -> int:
@@ -32,7 +35,10 @@ def clean_environment() -> dict[str, str]:
 
 class Ranks:
     """`where` is a number of ranks on this node; or each rank's host; or each rank's node name,
-    for nodes that talk through UCX on loopback. `only` starts just some of them."""
+    for nodes that talk through UCX on loopback. `only` starts just some of them.
+
+    Ranks are forked from a server that has done the slow imports, unless they are to be `fresh`.
+    """
 
     def __init__(
         self,
@@ -41,6 +47,7 @@ class Ranks:
         *args: Any,
         env: Mapping[str, str] | None = None,
         only: Sequence[int] | None = None,
+        fresh: bool = False,
     ) -> None:
         places: Sequence[Any] = [None] * where if isinstance(where, int) else where
         self._folder = tempfile.TemporaryDirectory(prefix="bpcm-ranks-")
@@ -53,19 +60,17 @@ class Ranks:
             "MASTER_PORT": str(free_port()),
             "GLOO_SOCKET_IFNAME": "mgmt" if isinstance(places[0], Host) else "lo",
         }
-        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.processes: dict[int, BaseProcess] = {}
         for rank in range(len(places)) if only is None else only:
             place = places[rank]
             node = {"BPCM_NODE": place, "BPCM_RAILS": "lo"} if isinstance(place, str) else {}
-            command = [sys.executable, "-m", __name__, module.name, function.__name__]
-            with (self.folder / f"{rank}.log").open("w") as log:
-                self.processes[rank] = subprocess.Popen(
-                    [*getattr(place, "prefix", ()), *command, json.dumps(args), self.folder],
-                    env=job | node | {"RANK": str(rank)} | dict(env or {}),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
+            environment = job | node | {"RANK": str(rank)} | dict(env or {})
+            task = [module.name, function.__name__, json.dumps(args), str(self.folder)]
+            (self.folder / f"{rank}.log").touch()
+            self.processes[rank] = _FORKS.Process(
+                target=_begin, args=(place, environment, task, fresh)
+            )
+            self.processes[rank].start()
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +78,7 @@ class Ranks:
     def __exit__(self, *_: object) -> None:
         for process in self.processes.values():
             process.kill()
-            process.wait()
+            process.join()
         self._folder.cleanup()
 
     def log(self, rank: int) -> str:
@@ -83,14 +88,14 @@ class Ranks:
         """Wait until every rank has printed `mark`."""
         deadline = time.monotonic() + timeout
         while not all(mark in self.log(rank) for rank in self.processes):
-            if time.monotonic() > deadline or any(p.poll() for p in self.processes.values()):
+            if time.monotonic() > deadline or any(p.exitcode for p in self.processes.values()):
                 raise AssertionError(self._account(f"not every rank reached {mark!r}"))
             time.sleep(0.01)
 
-    def results(self, ranks: Sequence[int] | None = None, timeout: float = 240) -> list[Any]:
+    def results(self, ranks: Sequence[int] | None = None, timeout: float = 90) -> list[Any]:
         deadline, chosen = time.monotonic() + timeout, list(ranks or self.processes)
         while True:
-            codes = [self.processes[rank].poll() for rank in chosen]
+            codes = [self.processes[rank].exitcode for rank in chosen]
             if any(codes) or time.monotonic() > deadline:
                 time.sleep(0.5)  # the cause may be in another rank's last words
                 raise AssertionError(self._account("a rank failed" if any(codes) else "timed out"))
@@ -99,7 +104,9 @@ class Ranks:
             time.sleep(0.05)
 
     def _account(self, headline: str) -> str:
-        logs = (f"--- rank {r}, exit {p.poll()}\n{self.log(r)}" for r, p in self.processes.items())
+        logs = (
+            f"--- rank {r}, exit {p.exitcode}\n{self.log(r)}" for r, p in self.processes.items()
+        )
         return "\n".join((headline, *logs))
 
 
@@ -108,7 +115,23 @@ def run(function: Callable[..., Any], where: Any, *args: Any, **options: Any) ->
         return ranks.results()
 
 
-if __name__ == "__main__":
-    module, name, arguments, folder = sys.argv[1:]
+def _begin(place: object, environment: dict[str, str], task: list[str], fresh: bool) -> None:
+    with open(Path(task[-1], f"{environment['RANK']}.log"), "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    if isinstance(place, Host):
+        place.enter()
+    if fresh:
+        os.execve(sys.executable, [sys.executable, "-m", __name__, *task], environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    _work(*task)
+
+
+def _work(module: str, name: str, arguments: str, folder: str) -> None:
     result = getattr(importlib.import_module(module), name)(*json.loads(arguments))
     Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    _work(*sys.argv[1:])

@@ -93,7 +93,7 @@ def start_without_ucxx():
 
 
 def test_the_bare_install_names_the_extra_that_it_lacks():
-    for failure in run(start_without_ucxx, "ab"):
+    for failure in run(start_without_ucxx, "ab", fresh=True):
         assert "cu12 or cu13 extra" in failure["text"]
 
 
@@ -127,6 +127,6 @@ def forked_child_is_refused():
 
 
 def test_a_fork_in_the_middle_of_an_operation():
-    with Ranks(forked_child_is_refused, "aab") as ranks:
+    with Ranks(forked_child_is_refused, "aab", fresh=True) as ranks:
         ranks.results()
         assert "a forked child cannot use it" in ranks.log(0)

@@ -85,8 +85,9 @@ def test_sizes():
             Launch(1, 2, "127.0.0.1", 29500),
         ),
         (
-            "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=gpu[07-08,11],x SLURM_JOB_ID=1",
-            Launch(5, 8, "gpu07", 20016),
+            "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 "
+            "SLURM_STEP_NODELIST=g[07-08,11],x SLURM_JOB_ID=1",
+            Launch(5, 8, "g07", 20016),
         ),
     ],
 )

@@ -72,7 +72,6 @@ def test_same_bits_in_either_order_and_in_place(name, op):
     assert torch.equal(bits(forward), bits(apply(name, op, a, b, out=a)))
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("name", ["complex32", "complex64", "complex128"])
 @pytest.mark.parametrize("op", ["sum", "prod", "avg"])
 def test_complex(name, op):

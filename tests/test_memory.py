@@ -37,7 +37,7 @@ def peak_growth_by_size():
 
 @pytest.mark.parametrize("where", [4, "ab", "aabb"])
 def test_large_arrays_need_under_64_mib(where):
-    assert max(run(peak_growth_by_size, where)) < 64 * MIB
+    assert max(run(peak_growth_by_size, where, fresh=True)) < 64 * MIB
 
 
 def growth_over_many_calls():
@@ -57,7 +57,7 @@ def growth_over_many_calls():
 
 @pytest.mark.parametrize("where", [2, "ab"])
 def test_no_growth_over_100_000_calls(where):
-    assert max(run(growth_over_many_calls, where)) < MIB
+    assert max(run(growth_over_many_calls, where, fresh=True)) < MIB
 
 
 def open_and_close_repeatedly():

@@ -53,7 +53,7 @@ def _answer(service: NodeService, frame: zmq.Frame) -> protocol.Reply:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         return protocol.Refused(f"the daemon cannot read the request: {error}")
     # For a Unix socket, ZeroMQ appends the kernel's credentials of the peer.
-    uid, _, pid = str(frame.get("Peer-Address")).split(":")[-3:]  # type: ignore[arg-type]
+    uid, _, pid = str(frame.get("Peer-Address")).split(":")[-3:]
     return service.handle(request, Caller(int(uid), int(pid)))
 
 

@@ -20,7 +20,8 @@ def fingerprint(collective: str, dtype: str, op: str, root: int, method: str) ->
 
 
 def describe(signature: Signature) -> str:
-    word, codes = signature.fingerprint, []
+    word = signature.fingerprint
+    codes: list[int] = []
     for width in reversed(_WIDTHS):
         word, code = divmod(word, 2**width)
         codes.insert(0, code)

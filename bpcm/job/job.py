@@ -1,6 +1,7 @@
 """Puts a rank's parts together, and takes them apart again."""
 
 import atexit
+import ctypes
 import multiprocessing.util
 import os
 import sys
@@ -174,10 +175,9 @@ def _disown_all() -> None:
         job._end(
             f"this communicator belongs to process {os.getppid()}; a forked child cannot use it"
         )
-    # Their destructors would shut down connections that the parent is using.
-    _inherited.extend(_open_jobs)
+        # Never free it, not even at exit: UCX would shut down what the parent is using.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
     _open_jobs.clear()
 
 
-_inherited: list[Job] = []
 os.register_at_fork(after_in_child=_disown_all)

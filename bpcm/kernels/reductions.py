@@ -7,6 +7,7 @@ is the number of ranks whose contributions the operand holds. `out` may be `left
 import functools
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def kernel(dtype: str, op: str) -> int:
         loop = _element_wise(dtype, inlined(table[op]))
     # Numba keys its cache by a closure's pickle, which a compiled function does not keep from run
     # to run. So the loop goes in as a global, and the name tells the kernels apart.
-    function = type(_kernel)(_kernel.__code__, {**globals(), "_loop": inlined(loop)})
+    function = FunctionType(_kernel.__code__, {**globals(), "_loop": inlined(loop)})
     function.__qualname__ = f"{op}_{dtype}"
     return callback(function)
 

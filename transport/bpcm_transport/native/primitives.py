@@ -22,7 +22,7 @@ def pointer(builder: Any, address: Any, to: Any) -> Any:
 def lower(function: Callable[..., Any], emit: Emit, *arguments: Any) -> None:
     """Say what code a call of `function` becomes. Integer arguments arrive as 64-bit words."""
 
-    @lower_builtin(function, *arguments or [types.VarArg(types.Any)])  # type: ignore[untyped-decorator]
+    @lower_builtin(function, *arguments or [types.VarArg(types.Any)])
     def _(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = [
             context.cast(builder, value, kind, types.int64)

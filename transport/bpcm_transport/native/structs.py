@@ -16,7 +16,7 @@ import functools
 import operator
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 from llvmlite import ir
@@ -97,7 +97,7 @@ class Struct(Pointer, metaclass=StructClass):
     def __init_subclass__(cls) -> None:
         cls.FIELDS = dict(cls.FIELDS)
         for name, declared in cls.__annotations__.items():
-            kind, mode = get_args(declared) if get_origin(declared) is Annotated else (declared, "")
+            kind, mode = get_args(declared) if hasattr(declared, "__metadata__") else (declared, "")
             cls.FIELDS[name] = Field(cls, cls.SIZE, kind, mode)
             setattr(cls, name, cls.FIELDS[name])
             cls.SIZE += kind.SIZE if mode == "inline" else WORD
@@ -139,9 +139,9 @@ class Array(Pointer, Generic[T]):
         return cls.over(item, np.zeros(length * getattr(item, "SIZE", WORD), np.uint8))
 
     def __getitem__(self, index: int) -> T:
-        if self.item is int:
-            return self.item(ctypes.c_int64.from_address(self.address + index * WORD).value)  # type: ignore[no-any-return]
-        return self.item(self.address + index * self.item.SIZE)  # type: ignore[no-any-return]
+        if issubclass(self.item, Struct):
+            return cast(T, self.item(self.address + index * self.item.SIZE))
+        return cast(T, ctypes.c_int64.from_address(self.address + index * WORD).value)
 
     def __setitem__(self, index: int, value: int) -> None:
         ctypes.c_int64.from_address(self.address + index * WORD).value = value

@@ -1,0 +1,26 @@
+"""Prints results as Markdown tables."""
+
+
+def slowest(times_by_rank):
+    return [max(times) for times in zip(*times_by_rank, strict=True)]
+
+
+def duration(seconds):
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def size(nbytes):
+    unit = max((nbytes.bit_length() - 1) // 10, 0)
+    return f"{nbytes / 1024**unit:.4g} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def row(*cells):
+    print(
+        "|", " | ".join(duration(c) if isinstance(c, float) else c for c in cells), "|", flush=True
+    )
