@@ -19,7 +19,7 @@ from bpcm.plan.registry import Algorithm, estimates
 
 #: Segment size and slices in flight. Within a node they should fit the cache; between nodes they
 #: must cover the rails' queues.
-LOCAL_PIPELINE = 128 * 1024, 4
+LOCAL_PIPELINE = 128 * 1024, 8
 NETWORK_PIPELINE = 256 * 1024, 32
 
 
