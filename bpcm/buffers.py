@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -12,51 +13,99 @@ import numpy as np
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import DTYPES
 
-#: Address, bytes, dtype, whether it may be written to, the object that owns the memory, and, if
-#: that is a contiguous copy, what writes it back. A plain tuple, as this is on every call's path.
-Buffer = tuple[int, int, str, bool, Any, Callable[[], None] | None]
+#: The GPU's ordinal, and the stream on which the array is being produced.
+OnGpu = tuple[int, int]
+#: Address, bytes, dtype, whether it may be written to, the object that owns the memory, what writes
+#: it back if that is a copy, and its GPU. A plain tuple, as this is on every call's path.
+Buffer = tuple[int, int, str, bool, Any, Callable[[], None] | None, OnGpu | None]
 
 _word_at = ctypes.c_int64.from_address
 #: An ndarray's data pointer comes first in it, by NumPy's ABI. `x.ctypes.data` takes 1 µs.
 _DATA_POINTER = object.__basicsize__
+_DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
-def as_buffer(x: Any) -> Buffer:
+def as_buffer(x: Any, copied: bool = False) -> Buffer:
+    """It is a copy if `x` is not contiguous, or on demand."""
     if isinstance(x, np.ndarray):
         flags = x.flags
-        if flags.c_contiguous:
+        if flags.c_contiguous and not copied:
             address = _word_at(id(x) + _DATA_POINTER).value
-            return address, x.nbytes, dtype_name(x.dtype), flags.writeable, x, None
-        copy = np.ascontiguousarray(x)
+            return address, x.nbytes, dtype_name(x.dtype), flags.writeable, x, None, None
+        copy = np.array(x, order="C")
         writable = flags.writeable and not _repeats_elements(x.shape, x.strides)
-        return *as_buffer(copy)[:3], writable, copy, lambda: np.copyto(x, copy)
+        return _of_copy(copy, writable, lambda: np.copyto(x, copy))
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
-        return _from_torch(torch, x)
-    if not hasattr(x, "__dlpack__"):
-        raise ArgumentError(f"expected a NumPy, torch or DLPack array, not {type(x).__name__}")
+        return _from_torch(torch, x, copied)
+    if not hasattr(x, "__dlpack_device__"):
+        raise ArgumentError(
+            f"expected a NumPy, CuPy, torch or DLPack array, not {type(x).__name__}"
+        )
     try:
-        return as_buffer(np.from_dlpack(x, copy=False))
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind, ordinal = x.__dlpack_device__()
+        if kind in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED):
+            return _from_cuda(x, ordinal, copied)
+        return as_buffer(np.from_dlpack(x, copy=False), copied)
+    except ArgumentError:
+        raise
+    except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"cannot use this {type(x).__name__} in place: {error}") from error
 
 
-def _from_torch(torch: Any, x: Any) -> Buffer:
-    if x.layout is not torch.strided or not x.is_cpu or x.is_nested:
-        raise ArgumentError(f"expected a dense CPU tensor, not a {x.layout} one on {x.device}")
-    if x.is_contiguous() and not x.is_conj() and not x.is_neg():
+def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
+    on_gpu = x.is_cuda
+    if x.layout is not torch.strided or not (x.is_cpu or on_gpu) or x.is_nested:
+        raise ArgumentError(
+            f"expected a dense CPU or CUDA tensor, not a {x.layout} one on {x.device}"
+        )
+    if x.is_contiguous() and not (copied or x.is_conj() or x.is_neg()):
         address, nbytes = x.data_ptr(), x.nbytes
         if nbytes and not address:
             raise ArgumentError(f"this {type(x).__name__} has no memory of its own")
-        return address, nbytes, dtype_name(x.dtype), True, x, None
-    copy = x.detach().resolve_conj().resolve_neg().contiguous()
+        gpu = (x.device.index, torch.cuda.current_stream(x.device).cuda_stream) if on_gpu else None
+        return address, nbytes, dtype_name(x.dtype), True, x, None, gpu
+    copy = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
+    return _of_copy(
+        copy, not _repeats_elements(x.shape, x.stride()), lambda: copy_tensors([x], [copy])
+    )
+
+
+def copy_tensors(targets: Sequence[Any], sources: Iterable[Any]) -> None:
+    """From any thread, whatever autograd thinks of them. The copies have run when it returns."""
+    import torch
+
+    for target, source in zip(targets, sources, strict=True):
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(source.reshape(target.shape))
+    if targets and targets[0].is_cuda:
+        torch.cuda.current_stream(targets[0].device).synchronize()
+
+
+def _from_cuda(x: Any, ordinal: int, copied: bool) -> Buffer:
+    face = getattr(x, "__cuda_array_interface__", None)
+    if face and face.get("strides") is None and not copied:
+        (address, read_only), dtype = face["data"], dtype_name(x.dtype)
+        nbytes = math.prod(face["shape"]) * DTYPES[dtype].itemsize
+        return address, nbytes, dtype, not read_only, x, None, (ordinal, face.get("stream") or 0)
+    import cupy
+
+    if not isinstance(x, cupy.ndarray):
+        return _from_cuda(cupy.from_dlpack(x), ordinal, copied)
+    with x.device:
+        copy = x.copy(order="C")
 
     def write_back() -> None:
-        with torch.inference_mode(x.is_inference()):
-            x.detach().copy_(copy)
+        with x.device:
+            x[...] = copy
+            cupy.cuda.get_current_stream().synchronize()
 
-    writable = not _repeats_elements(x.shape, x.stride())
-    return *_from_torch(torch, copy)[:3], writable, copy, write_back
+    return _of_copy(copy, not _repeats_elements(x.shape, x.strides), write_back)
+
+
+def _of_copy(copy: Any, writable: bool, write_back: Callable[[], None]) -> Buffer:
+    address, nbytes, dtype, *_, gpu = as_buffer(copy)
+    return address, nbytes, dtype, writable, copy, write_back, gpu
 
 
 def _repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -1,45 +1,168 @@
 """The operations that users call."""
 
+import functools
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from bpcm.buffers import as_buffer, dtype_name, numpy_dtype
-from bpcm.engine.work import Work
+from bpcm.buffers import Buffer, OnGpu, as_buffer, dtype_name, numpy_dtype
+from bpcm.engine.layout import Call, Stream
+from bpcm.engine.work import JointWork, ThreadWork, Work
 from bpcm.errors import ArgumentError
-from bpcm.job.group import Group
+from bpcm.job.devices import WAY_NAMES
+from bpcm.job.group import Group, stream_id
+from bpcm.job.health import Scope
+from bpcm.job.messages import Messages, Tag
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.plan.collectives import COLLECTIVES
 from bpcm_transport.network.transport import PathReport
 
 _NOTHING = np.empty(0, np.uint8)
+#: How many of its latest operations a communicator remembers, for failure reports.
+HISTORY = 256
 
 
 class Communicator:
     """A group of ranks. Each must call the same collectives in the same order.
 
-    Every operation takes `async_op=True`, and then returns a `Work` at once.
+    Every operation takes `async_op=True`, and then returns a `Work` at once. Arrays count as flat,
+    in C order; where there is a block for each rank, the blocks follow each other.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(
+        self, group: Group, identity: int | None = None, timeout: float | None = None
+    ) -> None:
         self.rank, self.size = group.rank, group.size
-        self._job, self._runner = group.job, group.job.runner
-        self._call, self._stream = group.call, group.stream
+        self._group, self._job, self._runner, self._call = (
+            group,
+            group.job,
+            group.job.runner,
+            group.call,
+        )
+        self._owns_job, self._identity = identity is None, identity or 0
+        self._stream = self._runner.stream(self._identity, HISTORY)
+        self._messages = Messages(group, self._identity, timeout)
+        self._splits = itertools.count()
+        if not self._owns_job:
+            scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
+            self._job.health.scopes[self._stream] = scope
+            self._job.resources.callback(id, self._stream)  # others may yet ask how far it got
 
-    def allreduce(self, x: Any, op: str = "sum", *, async_op: bool = False) -> Work | None:
+    def allreduce(self, x: Any, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace `x` on every rank by the reduction of all ranks' `x`, the same to the bit."""
-        return self._in_place("allreduce", x, op, 0, async_op)
+        return self._in_place(self._call, self._stream, "allreduce", x, op, 0, True, async_op)
 
-    def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Work | None:
+    def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """Replace `x` by the root's."""
-        return self._in_place("broadcast", x, "sum", root, async_op)
+        writes = root != self.rank
+        return self._in_place(
+            self._call, self._stream, "broadcast", x, "sum", root, writes, async_op
+        )
 
-    def barrier(self, *, async_op: bool = False) -> Work | None:
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, async_op: bool = False) -> Any:
+        """Replace the root's `x` by the reduction of all. The others' stay as they are."""
+        writes = root == self.rank
+        return self._in_place(self._call, self._stream, "reduce", x, op, root, writes, async_op)
+
+    def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
-        return self._in_place("barrier", _NOTHING, "sum", 0, async_op)
+        return self._in_place(
+            self._call, self._stream, "barrier", _NOTHING, "sum", 0, True, async_op
+        )
+
+    def allgather(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
+        """Block r of `out` becomes rank r's `x`."""
+        return self._exchange("allgather", out, x, "sum", 0, async_op)
+
+    def reduce_scatter(self, out: Any, x: Any, op: str = "sum", *, async_op: bool = False) -> Any:
+        """Rank r's `out` becomes the reduction of block r of every rank's `x`."""
+        return self._exchange("reduce_scatter", out, x, op, 0, async_op)
+
+    def alltoall(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
+        """Block s of rank r's `out` becomes block r of rank s's `x`."""
+        return self._exchange("alltoall", out, x, "sum", 0, async_op)
+
+    def gather(self, out: Any, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
+        """Block r of the root's `out` becomes rank r's `x`. Elsewhere `out` is ignored."""
+        return self._exchange("gather", out, x, "sum", root, async_op)
+
+    def scatter(self, out: Any, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
+        """Rank r's `out` becomes block r of the root's `x`. Elsewhere `x` is ignored."""
+        return self._exchange("scatter", out, x, "sum", root, async_op)
+
+    def alltoallv(self, outs: Sequence[Any], xs: Sequence[Any], *, async_op: bool = False) -> Any:
+        """Rank r's `outs[s]` becomes rank s's `xs[r]`. Each pair of ranks has its own size."""
+        if not len(outs) == len(xs) == self.size:
+            raise ArgumentError(
+                f"alltoallv needs {self.size} arrays each way, not {len(outs)} and {len(xs)}"
+            )
+        for x, out in zip(xs, outs, strict=True):  # refuse now, or peers would get only some
+            as_buffer(x)
+            _require_writable("alltoallv", as_buffer(out)[3])
+        parts = [self._alone.allgather(outs[self.rank], xs[self.rank], async_op=True)]
+        for distance in range(1, self.size):
+            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            parts.append(self._message(outs[source], source, self.rank, "alltoallv", True))
+            parts.append(self._message(xs[target], self.rank, target, "alltoallv", True))
+        return JointWork(parts) if async_op else JointWork(parts).wait()
+
+    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
+        """Above 64 KiB this waits for the receiver. Messages with one tag arrive in order."""
+        return self._message(x, self.rank, dst, _checked_tag(tag), async_op)
+
+    def recv(self, x: Any, src: int | None, tag: int = 0, *, async_op: bool = False) -> Any:
+        """With `src` None it takes a message from any rank, and returns that rank."""
+        if src is not None:
+            return self._message(x, src, self.rank, _checked_tag(tag), async_op)
+
+        def from_any() -> int:
+            with self._messages.probing[tag]:
+                sender = self._messages.next_sender(tag)
+                work = self._message(x, sender, self.rank, tag, True)
+            work.wait()
+            return sender
+
+        tag = _checked_tag(tag)
+        return ThreadWork(from_any) if async_op else from_any()
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """The ranks that give the same `color`, ordered by `key` and then rank; None for None.
+
+        All ranks call this together.
+        """
+        answers = np.empty((self.size, 3), np.int64)
+        self.allgather(
+            answers, np.array([color is None, operator.index(color or 0), operator.index(key)])
+        )
+        number = next(self._splits)
+        if color is None:
+            return None
+        alike = [
+            rank for rank, (out, theirs, _) in enumerate(answers) if not out and theirs == color
+        ]
+        return self.subgroup(sorted(alike, key=lambda rank: answers[rank, 2]), f"split {number}")
+
+    def subgroup(
+        self, ranks: Sequence[int], name: str = "", timeout: float | None = None
+    ) -> "Communicator":
+        """These ranks, in this order. Only they call this, and nothing is sent.
+
+        Groups of the same ranks need different names to be independent of each other.
+        """
+        self._job.require_open()
+        members = [self._group.ranks[self._group.checked_rank(rank, "a member")] for rank in ranks]
+        if self._job.rank not in members or len(set(members)) < len(members):
+            raise ArgumentError(f"{list(ranks)} must name rank {self.rank}, and no rank twice")
+        return Communicator(
+            Group(self._job, self._group.devices, members),
+            stream_id(self._identity, members, name),
+            timeout,
+        )
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """An array that local peers read without a copy; a tensor, if `dtype` is torch's.
@@ -67,7 +190,8 @@ class Communicator:
     def would_copy(self, x: Any) -> bool:
         """Whether local peers get `x` through a copy, which an array from `empty` would spare."""
         self._job.require_open()
-        return bool(self._job.shm.lanes) and not self._job.shm.arena.holds(as_buffer(x)[0])
+        address, *_, gpu = as_buffer(x)
+        return bool(self._job.shm.lanes) and not gpu and not self._job.shm.arena.holds(address)
 
     @property
     def closed(self) -> bool:
@@ -79,12 +203,26 @@ class Communicator:
         return not self._job.daemon.embedded
 
     def paths(self) -> list[PathReport]:
-        """The paths to ranks on other nodes that have been needed so far."""
+        """The paths to the job's ranks on other nodes, as far as they have been needed."""
         return self._job.network.striping.report() if self._job.network else []
 
+    def gpu_paths(self) -> dict[int, tuple[str, str]]:
+        """For the job's ranks that GPU data has gone to: the way, and why not a better one."""
+        return {
+            peer: (WAY_NAMES[way], reason)
+            for peer, (way, reason) in dict(self._group.devices.paths).items()
+        }
+
     def close(self) -> None:
-        """Finish what was started, and let go of everything. Exiting the program does this too."""
-        self._job.close()
+        """Finish what was started, and let go of everything. Exiting the program does this too.
+
+        A subgroup holds nothing of its own, and ends with the communicator that `init` gave.
+        """
+        self.__exit__(None, None, None)
+
+    def abort(self) -> None:
+        """Fail what is running, on every rank of the job, and close. Any thread may call this."""
+        self._job.close(finish_work=False)
 
     def __enter__(self) -> Self:
         return self
@@ -92,18 +230,107 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._job.close(finish_work=kind is None or kind is SystemExit)
+        if self._owns_job:
+            self._job.close(finish_work=kind is None or kind is SystemExit)
 
-    def _in_place(self, name: str, x: Any, op: str, root: int, async_op: bool) -> Work | None:
-        address, nbytes, dtype, writable, owner, write_back = as_buffer(x)
-        call = self._call(name, nbytes, dtype, op, root)
-        if not writable:
-            if name != "broadcast" or root != self.rank:
-                raise ArgumentError(f"{name} writes its result to the array, but that is read-only")
+    @functools.cached_property
+    def _alone(self) -> "Communicator":
+        return self.subgroup([self.rank], "alone")
+
+    def _message(self, x: Any, source: int, target: int, tag: Tag, async_op: bool) -> Any:
+        pair, stream = self._messages.route(source, target, tag)
+        try:
+            return self._in_place(
+                pair.call, stream, "message", x, "sum", 0, target == self.rank, async_op
+            )
+        finally:
+            self._runner.called[stream.id] = stream.submitted
+
+    def _in_place(
+        self,
+        prepare: Callable[..., Call],
+        stream: Stream,
+        name: str,
+        x: Any,
+        op: str,
+        root: int,
+        writes: bool,
+        async_op: bool,
+    ) -> Any:
+        address, nbytes, dtype, writable, owner, write_back, gpu = as_buffer(x)
+        if not writes:
             write_back = None
+        elif not writable:
+            _require_writable(name, writable)
+        call = prepare(name, nbytes, dtype, op, root, gpu and gpu[0])
+        if async_op or gpu or write_back:
+            return self._submit(stream, call, address, address, owner, write_back, gpu, async_op)
+        return self._runner.run(stream, call, address, address, 0, owner)
+
+    def _exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
+        collective, at_root = COLLECTIVES[name], self._group.checked_rank(root, "root") == self.rank
+        assert collective.input
+        inputs, outputs = (
+            blocks.count(self.size, at_root) for blocks in (collective.input, collective.output)
+        )
+        source = as_buffer(x if inputs else out)
+        target = as_buffer(out) if outputs else source
+        block = source[1] // inputs if inputs else target[1]
+        if inputs and outputs:
+            _require_alike(name, source, target, inputs, outputs)
+            own_block = name.endswith("gather") and source[0] == target[0] + self.rank * block
+            if (
+                source[0] < target[0] + target[1]
+                and target[0] < source[0] + source[1]
+                and not own_block
+            ):
+                target = as_buffer(out, copied=True)
+        address, _, dtype, writable, owner, write_back, gpu = target
+        _require_writable(name, writable or not outputs)
+        call = self._call(name, block, dtype, op, root, gpu and gpu[0])
+        keep, finish = (source[4], owner), write_back if outputs else None
+        return self._submit(self._stream, call, source[0], address, keep, finish, gpu, async_op)
+
+    def _submit(
+        self,
+        stream: Stream,
+        call: Call,
+        input: int,
+        output: int,
+        keep: object,
+        finish: Callable[[], None] | None,
+        gpu: OnGpu | None,
+        async_op: bool,
+    ) -> Work | None:
+        event = self._group.devices.event(gpu[1]) if gpu else None
+        after = event.handle if event else 0
         if async_op:
-            return self._runner.start(self._stream, call, address, address, owner, write_back)
-        self._runner.run(self._stream, call, address, address, owner)
-        if write_back:
-            write_back()
+            return self._runner.start(stream, call, input, output, after, (keep, event), finish)
+        self._runner.run(stream, call, input, output, after, (keep, event))
+        if finish:
+            finish()
         return None
+
+
+def _checked_tag(tag: int) -> int:
+    if not hasattr(tag, "__index__"):
+        raise ArgumentError(f"tag={tag!r} is not a whole number")
+    return operator.index(tag)
+
+
+def _require_writable(name: str, writable: bool) -> None:
+    if not writable:
+        raise ArgumentError(f"{name} writes its result to the array, but that is read-only")
+
+
+def _require_alike(name: str, source: Buffer, target: Buffer, inputs: int, outputs: int) -> None:
+    if source[2] != target[2]:
+        raise ArgumentError(f"{name} has an input of {source[2]} and an output of {target[2]}")
+    if (source[6] and source[6][0]) != (target[6] and target[6][0]):
+        raise ArgumentError(f"{name} has its input and its output on different devices")
+    itemsize = DTYPES[source[2]].itemsize
+    if source[1] % (inputs * itemsize) or source[1] * outputs != target[1] * inputs:
+        raise ArgumentError(
+            f"{name} has an input of {source[1] // itemsize} elements and an output of "
+            f"{target[1] // itemsize}, which are not {inputs} and {outputs} equal blocks"
+        )

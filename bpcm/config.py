@@ -31,7 +31,12 @@ def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
 
 def parse_bytes(value: object) -> int:
     """4 MB is 4,000,000 bytes; 4 MiB and 4M are 4,194,304."""
-    return round(_quantity(value, _BYTE_UNITS, '4194304, "4MiB" or "4 MB"'))
+    nbytes = _quantity(value, _BYTE_UNITS, '4194304, "4MiB" or "4 MB"')
+    if re.fullmatch(r"\s*\d+\.\d+\s*[bB]?\s*", str(value)) and (
+        nbytes % 1 or isinstance(value, str)
+    ):
+        raise ValueError("expected whole bytes, or a unit such as MiB")  # 4.096 may mean 4096
+    return round(nbytes)
 
 
 def _seconds(value: object) -> float:
@@ -64,8 +69,66 @@ def _flag(value: object) -> bool:
     return str(value).strip().lower() == "true"
 
 
+def _count(value: object) -> int:
+    if not re.fullmatch(r"\s*0*[1-9]\d{0,8}\s*", str(value)):
+        raise ValueError("expected a whole number from 1 up")
+    return int(str(value))
+
+
+def _segment(value: object) -> int:
+    nbytes = parse_bytes(value)
+    if not 2**10 <= nbytes <= 2**24:
+        raise ValueError("expected from 1 KiB to 16 MiB")
+    return nbytes - nbytes % 64
+
+
+def _name(value: object) -> str:
+    return _text(value).lower().replace("-", "_")
+
+
+def _paths(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+
+
+def _tables(value: object) -> list[Mapping[str, object]]:
+    tables: Any = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(table, Mapping) for table in tables):
+        raise ValueError("expected [[rule]] tables")
+    return list(tables)
+
+
 def _setting(default: Any, parse: Callable[[object], object], variable: str = "") -> Any:
     return field(default=default, metadata={"parse": parse, "variable": variable})
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Settings for the operations that it matches. Ranges include both ends."""
+
+    #: Where it was written, for messages.
+    source: str = field(compare=False)
+    collective: str | None = _setting(None, _name)
+    min_size: int = _setting(0, parse_bytes)
+    max_size: int | None = _setting(None, parse_bytes)
+    min_ranks: int = _setting(1, _count)
+    max_ranks: int | None = _setting(None, _count)
+    algorithm: str | None = _setting(None, _text)
+    segment: int | None = _setting(None, _segment)
+    window: int | None = _setting(None, _count)
+    rails: tuple[str, ...] | None = _setting(None, _names)
+
+    def __post_init__(self) -> None:
+        for what in ("size", "ranks"):
+            low, high = getattr(self, f"min_{what}"), getattr(self, f"max_{what}")
+            if high is not None and low > high:
+                raise ConfigError(f"{self.source}: min_{what} is more than max_{what}")
+
+    def matches(self, collective: str, nbytes: int, ranks: int) -> bool:
+        return (
+            self.collective in (None, collective)
+            and self.min_size <= nbytes <= (nbytes if self.max_size is None else self.max_size)
+            and self.min_ranks <= ranks <= (self.max_ranks or ranks)
+        )
 
 
 @dataclass(frozen=True)
@@ -80,21 +143,31 @@ class Config:
     startup_timeout: float = _setting(300.0, _positive_seconds, "BPCM_STARTUP_TIMEOUT")
     stall_warning: float = _setting(60.0, _positive_seconds)
     spin: float = _setting(200e-6, _seconds)
+    rdma: bool = _setting(True, _flag, "BPCM_RDMA")
+    ucx: str | None = _setting(None, _text, "BPCM_UCX")
+    cuda_ipc: bool = _setting(True, _flag)
+    gpudirect: bool = _setting(True, _flag)
+    plugins: tuple[str, ...] = _setting((), _paths)
+    #: Those of later sources come first.
+    rule: tuple[Rule, ...] = _setting((), _tables)
 
 
 def load_config(file: str | os.PathLike[str] | None = None, **arguments: object) -> Config:
     """`file` takes the place of BPCM_CONFIG. Arguments that are None are left out."""
-    values: dict[str, Any] = {}
-    if SYSTEM_FILE.exists():
-        values |= read_file(SYSTEM_FILE)
+    sources = [read_file(SYSTEM_FILE)] if SYSTEM_FILE.exists() else []
     if file := file or os.environ.get("BPCM_CONFIG"):
-        values |= read_file(Path(file))
+        sources.append(read_file(Path(file)))
     for setting in fields(Config):
         variable = setting.metadata["variable"]
         if text := os.environ.get(variable, "").strip():
-            values |= _parse(Config, {setting.name: text}, variable)
+            sources.append(_parse(Config, {setting.name: text}, variable))
     given = {name: value for name, value in arguments.items() if value is not None}
-    return Config(**values | _parse(Config, given, "arguments"))
+    sources.append(_settings(given, "arguments", Path.cwd()))
+    values: dict[str, Any] = {}
+    for source in sources:
+        lists = {key: source.get(key, ()) + values.get(key, ()) for key in ("plugins", "rule")}
+        values |= source | lists
+    return Config(**values)
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -103,7 +176,7 @@ def read_file(path: Path) -> dict[str, Any]:
             text = file.read(LARGEST_FILE + 1)
         if len(text) > LARGEST_FILE:
             raise ConfigError(f"{path}: a config file may have at most 1 MiB")
-        return _parse(Config, tomllib.loads(text), str(path))
+        return _settings(tomllib.loads(text), str(path), path.expanduser().parent)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -112,10 +185,23 @@ def read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
 
 
+def _settings(table: Mapping[str, object], source: str, folder: Path) -> dict[str, Any]:
+    values = _parse(Config, table, source)
+    plugins = (folder / os.path.expanduser(path) for path in values.get("plugins", ()))
+    values["plugins"] = tuple(str(path.resolve()) for path in plugins)
+    places = ((f"{source}, rule {n}", rule) for n, rule in enumerate(values.get("rule", ()), 1))
+    values["rule"] = tuple(Rule(place, **_parse(Rule, rule, place)) for place, rule in places)
+    return values
+
+
 def _parse(schema: type, table: Mapping[str, object], source: str) -> dict[str, Any]:
-    parsers = {setting.name: setting.metadata["parse"] for setting in fields(schema)}
+    parsers = {
+        setting.name: setting.metadata["parse"] for setting in fields(schema) if setting.metadata
+    }
     values = {}
     for key, value in table.items():
+        if key not in parsers and schema is Rule and hasattr(Config, key):
+            raise ConfigError(f"{source}: {key} is no rule's key; move it above the first [[rule]]")
         if key not in parsers:
             raise ConfigError(f"{source}: unknown key {key!r}; {suggest(key, parsers)}")
         try:

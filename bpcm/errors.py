@@ -40,6 +40,10 @@ class NetworkError(BpcmError):
     """All ranks are in the operation, but their data does not get through."""
 
 
+class DeviceError(BpcmError):
+    """A GPU cannot be used, or has reported a fault."""
+
+
 class AbortedError(BpcmError):
     """A rank was interrupted in the middle of an operation."""
 

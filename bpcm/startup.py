@@ -10,12 +10,10 @@ from bpcm.control.launch import read_launch
 from bpcm.control.rendezvous import Rendezvous, for_launch
 from bpcm.daemon.rails import require_interfaces
 from bpcm.errors import BpcmError, ConfigError
+from bpcm.job.devices import Devices
 from bpcm.job.group import Group
 from bpcm.job.job import Job
-from bpcm.plan.collectives import COLLECTIVES
-from bpcm.plan.registry import algorithms
-
-WORLD_STREAM = 0
+from bpcm.tuning.choice import load_algorithms, shared_settings
 
 
 def init(
@@ -40,12 +38,13 @@ def join(
 ) -> Communicator:
     try:
         loaded = load_config(config, **settings)
-        require_interfaces(loaded.rails or ())
-        shared = {f"the {name} algorithms": str(sorted(algorithms(name))) for name in COLLECTIVES}
+        for rails in (loaded.rails, *(rule.rails for rule in loaded.rule)):
+            require_interfaces(rails or ())
+        load_algorithms(loaded)
+        shared = shared_settings(loaded)
     except ConfigError as error:
         with suppress(BpcmError):
             send_excuse(rendezvous, error)
         raise
-    return Communicator(
-        Group(Job(rendezvous, loaded, shared), range(rendezvous.size), WORLD_STREAM)
-    )
+    job = Job(rendezvous, loaded, shared)
+    return Communicator(Group(job, Devices(job), range(rendezvous.size)))

@@ -24,8 +24,8 @@ def unavailable() -> str | None:
     """Why hosts cannot be made here."""
     if os.geteuid():
         return "making network namespaces needs root"
-    if not (shutil.which("ip") and shutil.which("tc")):
-        return "needs iproute2"
+    if not all(map(shutil.which, ("ip", "tc", "nft"))):
+        return "needs iproute2 and nftables"
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         return "this container may not make network namespaces"
     return None
@@ -93,6 +93,30 @@ class Cluster:
         for host, interface in self._ends(rail):
             shaper = f"tbf rate {mbit}mbit burst 256kb latency 20ms"
             host.run("tc", "qdisc", "replace", "dev", interface, "root", *shaper.split())
+
+    def cut(self, rail: str, host: int = 0, loss: int = 100) -> None:
+        """Silently drop this percentage of what enters and leaves a host by a rail."""
+        rule = "drop" if loss == 100 else f"numgen random mod 100 < {loss} drop"
+        # Only on the way in: a sender would be told of a drop on its way out.
+        far = (
+            (self.hosts[1 - host], rail)
+            if self._is_cable(rail)
+            else (self._switch, f"{rail}p{host}")
+        )
+        for where, interface in ((self.hosts[host], rail), far):
+            table = f"netdev {rail}h{host}"
+            chain = (
+                f"type filter hook ingress device {interface} priority 0; {rule if loss else ''}"
+            )
+            where.run(
+                "nft",
+                "-f",
+                "-",
+                input=f"add table {table}\ndelete table {table}\ntable {table} {{\nchain c {{\n{chain}\n}}\n}}\n",
+            )
+
+    def repair(self, rail: str, host: int = 0) -> None:
+        self.cut(rail, host, loss=0)
 
     def _ends(self, link: str) -> list[tuple[Host, str]]:
         ports = [] if self._is_cable(link) else range(len(self.hosts))

@@ -16,6 +16,9 @@ from typing import Any, Self
 from testbed.hosts import Host
 
 ROOT = Path(__file__).parents[1]
+# The fork server does not inherit sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
+_KEPT = ("BPCM_CACHE_DIR", "BPCM_UCX")
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["testbed.preload"])
 
@@ -29,8 +32,8 @@ def free_port() -> int:
 def clean_environment() -> dict[str, str]:
     """Keeps a job away from the machine's own daemon, settings and launcher."""
     foreign = ("BPCM_", "SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "LOCAL_")
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(foreign) or "CACHE" in k}
-    return kept | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "OMP_NUM_THREADS": "1"}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(foreign) or k in _KEPT}
+    return kept | {"OMP_NUM_THREADS": "1"}
 
 
 class Ranks:

@@ -9,6 +9,10 @@ import numpy as np
 import psutil
 
 import bpcm
+from bpcm.buffers import numpy_dtype
+
+UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+UFUNCS |= {"avg": np.add, "band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 
 
 def rank():
@@ -49,3 +53,32 @@ def resources():
         "children": len(me.children()),
         "shared memory": [line.split()[5] for line in maps if "bpcm-" in line and "memfd" in line],
     }
+
+
+def check_collectives(comm, count, dtype=np.float32, op="sum", put=np.copy, only=None):
+    """Each against NumPy. `put` makes the arrays, wherever they are to be."""
+    me, n, root = comm.rank, comm.size, count % comm.size
+    modulus = 2 if dtype in (bool, "bool") or op == "prod" else 8
+    exact = np.stack([ramp(r, n * count, np.int64).reshape(n, count) % modulus for r in range(n)])
+    total = UFUNCS[op].reduce(exact) / (n if op == "avg" else 1)
+    given, total = exact.astype(numpy_dtype(dtype)), total.astype(numpy_dtype(dtype))
+    mine, at_root = given[me], me == root
+    # The output, what it must become, the input, and further arguments.
+    cases = {
+        "allreduce": (mine[0], total[0], None, {"op": op}),
+        "broadcast": (mine[0], given[root, 0], None, {"root": root}),
+        "reduce": (mine[0], total[0] if at_root else mine[0], None, {"op": op, "root": root}),
+        "allgather": (mine, given[:, 0], mine[0], {}),
+        "reduce_scatter": (mine[0], total[me], mine, {"op": op}),
+        "alltoall": (mine, given[:, me], mine, {}),
+        "gather": (mine, given[:, 0] if at_root else mine, mine[0], {"root": root}),
+        "scatter": (mine[0], given[root, me], mine, {"root": root}),
+    }
+    for name in only or cases:
+        before, expected, source, options = cases[name]
+        arrays = [put(before)] + ([] if source is None else [put(source)])
+        getattr(comm, name)(*arrays, **options)
+        for array, wanted in zip(arrays, (expected, source), strict=False):
+            if np.asarray(array).tobytes() != wanted.tobytes():
+                what = f"{name} of {count} {dtype} ({op}) on {n} ranks"
+                np.testing.assert_array_equal(np.asarray(array), wanted, what)

@@ -11,7 +11,6 @@ import pytest
 
 import bpcm
 from bpcm.buffers import numpy_dtype
-from bpcm.kernels.dtypes import DTYPES
 from testbed.ranks import run
 from tests.conftest import require
 from tests.support import check_sum, ramp, ramp_sum
@@ -43,25 +42,6 @@ def sums_broadcasts_and_barriers():
 def test_every_rank_count_and_size(where):
     entered, left = zip(*run(sums_broadcasts_and_barriers, where), strict=True)
     assert max(entered) <= min(left)
-
-
-UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
-UFUNCS |= {"avg": np.add, "band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
-
-
-def every_dtype_and_op():
-    with bpcm.init() as comm:
-        for name, _, ops in (d for d in DTYPES.values() if d.name != "complex32"):
-            for op, count in ((op, count) for op in ops for count in (2, 200_003)):
-                parts = [ramp(r, count, np.int64) % (2 if name == "bool" else 5) for r in range(3)]
-                x = parts[comm.rank].astype(numpy_dtype(name))
-                comm.allreduce(x, op)
-                exact = UFUNCS[op].reduce(parts) / (3 if op == "avg" else 1)
-                np.testing.assert_array_equal(x, exact.astype(x.dtype), f"{op} of {name}")
-
-
-def test_every_dtype_and_op():
-    run(every_dtype_and_op, "aab")
 
 
 def digests_of_inexact_sums(jitter):

@@ -8,8 +8,9 @@ import typer
 from typer import Option
 
 import bpcm
+from bpcm.cli.options import size_option
 from bpcm.cli.run import launch
-from bpcm.config import load_config, parse_bytes
+from bpcm.config import load_config
 from bpcm.errors import ArgumentError
 
 _HEADINGS = ("size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong")
@@ -36,7 +37,7 @@ def bench(
     from bpcm.cli.measure import Benchmark
 
     chosen = (
-        [_size(size) for size in sizes.split(",")]
+        [size_option(size) for size in sizes.split(",")]
         if sizes
         else _series(min_bytes, max_bytes, factor)
     )
@@ -71,18 +72,11 @@ def bench(
         raise bpcm.BpcmError(f"{wrong} elements were wrong")
 
 
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise ArgumentError(f"{text!r} is not a size: {error}") from None
-
-
 def _series(first: str, last: str, factor: int) -> list[int]:
-    sizes, nbytes = [], _size(first)
-    if nbytes > _size(last):
+    sizes, nbytes = [], size_option(first)
+    if nbytes > size_option(last):
         raise ArgumentError(f"--min-bytes {first} is more than --max-bytes {last}")
-    while nbytes <= _size(last):
+    while nbytes <= size_option(last):
         sizes.append(nbytes)
         nbytes = max(nbytes * factor, 1)
     return sizes

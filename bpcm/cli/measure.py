@@ -33,7 +33,11 @@ _UFUNCS: dict[str, np.ufunc] = {
 _BUS_FACTORS: dict[str, Callable[[int], float]] = {
     "allreduce": lambda n: 2 * (n - 1) / n,
     "broadcast": lambda n: 1,
+    "reduce": lambda n: 1,
     "barrier": lambda n: 0,
+    **dict.fromkeys(
+        ("allgather", "reduce_scatter", "alltoall", "gather", "scatter"), lambda n: (n - 1) / n
+    ),
 }
 
 
@@ -62,44 +66,61 @@ class Benchmark:
             require_op(op, dtype_name(self._dtype))
 
     def measure(self, comm: "Communicator", nbytes: int) -> Result:
-        name = self._collective.name
-        count = 0 if name == "barrier" else nbytes // self._dtype.itemsize
-        x = (comm.empty if self._shared else np.empty)(count, self._dtype)
-        given = np.resize(self._pattern(comm.rank, comm.size).astype(self._dtype), count)
-        expected = np.resize(self._expected(comm.size), count)
-        arguments = () if name == "barrier" else (x, self._op) if self._collective.reduces else (x,)
-        call = functools.partial(getattr(comm, name), *arguments)
+        """`nbytes` is that of the larger buffer, as in nccl-tests."""
+        collective, blocks = self._collective, self._collective.most_blocks(comm.size)
+        count = 0 if collective.name == "barrier" else nbytes // self._dtype.itemsize // blocks
+        inputs = (collective.input or collective.output).count(comm.size, comm.rank == 0)
+        given, expected = np.empty((inputs, count), self._dtype), self._expected(comm, count)
+        for block in range(inputs):
+            given[block] = np.resize(self._pattern(comm.rank, block, comm.size), count)
+        make = comm.empty if self._shared else np.empty
+        out = x = make(given.shape, self._dtype)
+        arrays = [] if collective.name == "barrier" else [x]
+        if collective.input:
+            arrays.insert(0, out := make(expected.shape, self._dtype))
+        options = {"op": self._op} if collective.reduces else {}
+        call = functools.partial(getattr(comm, collective.name), *arrays, **options)
 
         seconds, wrong = np.zeros(self._warmup + self._iters), np.zeros(1, np.int64)
         for i in range(len(seconds)):
+            out[:] = 0
             x[:] = given
             comm.barrier()
             start = time.perf_counter()
             call()
             seconds[i] = time.perf_counter() - start
             comm.barrier()  # checking must not take a core from a rank that is still being timed
-            wrong += np.count_nonzero(x != expected)
+            wrong += np.count_nonzero(out != expected)
         comm.allreduce(seconds, "max")
         comm.allreduce(wrong)
-        median = float(np.median(seconds[self._warmup :]))
-        algbw = x.nbytes / median / 1e9
-        op = self._op if self._collective.reduces else "none"
-        busbw = algbw * _BUS_FACTORS[name](comm.size)
-        return Result(
-            x.nbytes, count, self._dtype.name, op, median * 1e6, algbw, busbw, int(wrong[0])
+        median, size = (
+            float(np.median(seconds[self._warmup :])),
+            count * blocks * self._dtype.itemsize,
         )
+        algbw = size / median / 1e9
+        busbw = algbw * _BUS_FACTORS[collective.name](comm.size)
+        op = options.get("op", "none")
+        return Result(size, count, self._dtype.name, op, median * 1e6, algbw, busbw, int(wrong[0]))
 
-    def _pattern(self, rank: int, size: int) -> Array:
-        """Small integers, from at most four ranks an element, so that every dtype is exact."""
-        values = np.random.default_rng(rank).integers(
+    def _pattern(self, rank: int, block: int, size: int) -> Array:
+        """Small integers. At most four ranks take part in a sum, so that every dtype is exact."""
+        values = np.random.default_rng([rank, block]).integers(
             0, 2 if self._dtype.kind == "b" else 4, PERIOD
         )
-        takes_part = (np.arange(PERIOD) + rank) % size < 4
+        takes_part = ((np.arange(PERIOD) + rank) % size < 4) | (not self._collective.reduces)
         return np.where(takes_part, values, int(self._op in ("prod", "min", "band")))
 
-    def _expected(self, size: int) -> Array:
-        if not self._collective.reduces:
-            return self._pattern(0, size).astype(self._dtype)
-        patterns = (self._pattern(rank, size) for rank in range(size))
-        total: Array = functools.reduce(_UFUNCS[self._op], patterns)
-        return (total / size if self._op == "avg" else total).astype(self._dtype)
+    def _expected(self, comm: "Communicator", count: int) -> Array:
+        collective = self._collective
+        expected = np.empty(
+            (collective.output.count(comm.size, comm.rank == 0), count), self._dtype
+        )
+        for block in range(len(expected)):
+            origins = collective.origins(comm.rank, block, comm.size, 0)
+            patterns = (self._pattern(*origin, comm.size) for origin in origins)
+            total: Array = functools.reduce(
+                _UFUNCS[self._op if collective.reduces else "sum"], patterns
+            )
+            averaged = collective.reduces and self._op == "avg"
+            expected[block] = np.resize(total / len(origins) if averaged else total, count)
+        return expected

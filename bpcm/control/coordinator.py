@@ -95,6 +95,8 @@ class Coordinator:
             case protocol.Answer(stream, number, position):
                 if inquiry := self._inquiries.get((stream, number)):
                     inquiry.note(rank, position)
+            case protocol.Detour(target=target) if target in self._identities:
+                self._send([target], message)
             case protocol.Goodbye():
                 self._left[rank] = message
                 self._someone_went()

@@ -48,7 +48,9 @@ def diagnose(
         error = errors.NetworkError(
             f"{waited}, and no data moves: {'; '.join(waits[:_MOST_NAMED])}"
         )
-    return Verdict.of(error) if stall.seconds >= stall.timeout else Verdict(None, str(error))
+    if stall.seconds < stall.timeout:
+        return Verdict(None, str(error))
+    return Verdict(type(error).__name__, f"{error} (the timeout is {stall.timeout:g} s)")
 
 
 def positions_of_leavers(left: Mapping[int, Goodbye], stall: Stalled) -> dict[int, Position]:

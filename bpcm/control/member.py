@@ -30,10 +30,14 @@ class Pending(NamedTuple):
     #: It changes whenever the stream makes progress.
     moves: int
     members: list[int] | None
+    timeout: float | None
 
 
 class Watched(Protocol):
     """The rank's own work. These are called on the control thread."""
+
+    on_tick: Callable[[], None]
+    on_detour: Callable[[protocol.Detour], None]
 
     def pending(self) -> Mapping[int, Pending]: ...
     def position(self, stream: int, number: int) -> protocol.Position: ...
@@ -80,23 +84,23 @@ class Member:
         await asyncio.gather(self._listen(), self._watch(), self._notice_disconnection())
 
     async def join(self, card: protocol.Card) -> None:
-        self._send(protocol.Join(self._rank, card))
+        self.send(protocol.Join(self._rank, card))
         await self._until(lambda: self._ready, self._config.startup_timeout + ANSWER_SECONDS)
 
     async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.Card]:
         wanted = list(ranks)
-        self._send(protocol.Lookup(wanted))
+        self.send(protocol.Lookup(wanted))
         await self._until(lambda: all(r in self._cards for r in wanted), self._config.timeout)
         return {rank: self._cards[rank] for rank in wanted}
 
     async def still_here(self, ranks: list[int]) -> list[int]:
         """As far as is known; this call also asks, for the next."""
-        self._send(protocol.Lookup(ranks))
+        self.send(protocol.Lookup(ranks))
         return [rank for rank in ranks if rank not in self._gone]
 
     async def report(self, verdict: protocol.Verdict) -> None:
         if not self.verdict:
-            self._send(verdict)
+            self.send(verdict)
             self._accept(verdict)
 
     async def await_verdict(self, seconds: float) -> None:
@@ -106,7 +110,7 @@ class Member:
                     await self._next_news()
 
     async def leave(self, called: dict[int, int]) -> None:
-        self._send(protocol.Goodbye(called))
+        self.send(protocol.Goodbye(called))
 
     def close(self) -> None:
         self._link.disable_monitor()
@@ -146,7 +150,7 @@ class Member:
                     self._cards |= cards
                     self._gone.update(gone)
                 case protocol.Inquiry(stream, number):
-                    self._send(
+                    self.send(
                         protocol.Answer(stream, number, self._watched.position(stream, number))
                     )
                 case protocol.Verdict():
@@ -156,6 +160,8 @@ class Member:
                     self._cards |= cards
                     self._gone.update(left)
                     self._recheck()
+                case protocol.Detour() if not self.verdict:
+                    self._watched.on_detour(message)
                 case protocol.Recheck():
                     self._recheck()
             self._news.set()
@@ -181,6 +187,7 @@ class Member:
             clock += TICK_SECONDS
             if verdict := self._watched.own_verdict():
                 await self.report(verdict)
+            self._watched.on_tick()
             previous, self._stalls = self._stalls, {}
             for stream, state in self._watched.pending().items():
                 stall = previous.get(stream)
@@ -192,7 +199,8 @@ class Member:
 
     def _report_stall(self, stream: int, stall: _Stall, seconds: float) -> None:
         config, number = self._config, stall.state.number
-        deadlines = (config.stall_warning, config.timeout, config.timeout + 2 * ANSWER_SECONDS)
+        timeout = stall.state.timeout or config.timeout
+        deadlines = (config.stall_warning, timeout, timeout + 3 * ANSWER_SECONDS)
         stall.report_after = min(3 * seconds, *(d for d in deadlines if d > seconds), 1e18)
         position = self._watched.position(stream, number)
         report = protocol.Stalled(
@@ -203,10 +211,10 @@ class Member:
             position,
             seconds,
             config.stall_warning,
-            config.timeout,
+            timeout,
         )
         if not self._alone and seconds < deadlines[-1]:
-            self._send(report)
+            self.send(report)
             return
         left = self._farewell.left if self._farewell else {}
         positions = {self._rank: position} | positions_of_leavers(left, report)
@@ -222,6 +230,6 @@ class Member:
             self._watched.fail(verdict)
             self._news.set()
 
-    def _send(self, message: protocol.Message) -> None:
+    def send(self, message: protocol.Message) -> None:
         if not self._alone:
             self._link.send(protocol.pack(message))

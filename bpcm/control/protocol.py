@@ -1,6 +1,6 @@
 """The messages of the rendezvous and of the control channel, in MessagePack."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -67,6 +67,7 @@ class Invitation(Message):
 class RailCard(msgspec.Struct):
     name: str
     address: str
+    transport: str
     #: What the rail's transport connects to.
     remote: bytes
 
@@ -133,6 +134,18 @@ class Recheck(Message):
     """A rank has gone, so stalls are worth reporting again."""
 
 
+class Detour(Message):
+    """Relayed between two ranks whose rails have all gone silent.
+
+    One asks if the other is there, and it says so. Then each offers its management interface.
+    """
+
+    source: int
+    target: int
+    step: Literal["ask", "here", "offer"]
+    rail: RailCard | None = None
+
+
 class Goodbye(Message):
     #: How many operations it called on each stream.
     called: dict[int, int]
@@ -145,8 +158,8 @@ class Farewell(Message):
     left: dict[int, Goodbye]
 
 
-ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Goodbye
-ToMember = Ready | Cards | Inquiry | Recheck | Verdict | Farewell
+ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Detour | Goodbye
+ToMember = Ready | Cards | Inquiry | Recheck | Verdict | Detour | Farewell
 
 pack = msgspec.msgpack.encode
 

@@ -16,6 +16,12 @@ class RailInfo(msgspec.Struct, frozen=True):
     address: Name
 
 
+class RailHealth(msgspec.Struct, frozen=True):
+    #: It reached a peer.
+    up: bool
+    bytes_per_second: Annotated[float, msgspec.Meta(ge=1e3, le=1e12)] | None = None
+
+
 class Message(msgspec.Struct, tag=True):
     pass
 
@@ -35,6 +41,12 @@ class Registered(Message):
     rails: list[RailInfo]
     #: There was no spare interface, so `rails` is the management network's.
     on_management: bool = False
+    #: What earlier jobs found, by rail.
+    health: dict[Name, RailHealth] = {}
+
+
+class ReportRails(Message):
+    health: dict[Name, RailHealth]
 
 
 class Deregister(Message):
@@ -79,7 +91,7 @@ class Refused(Message):
     reason: str
 
 
-Request = Register | Deregister | FindRoutes | GetJobs
+Request = Register | ReportRails | Deregister | FindRoutes | GetJobs
 Reply = Registered | Done | Routes | Jobs | Refused
 
 

@@ -20,6 +20,7 @@ class NodeService:
         self._config = config
         #: By owner too, so that nobody can touch another user's job.
         self._jobs: dict[tuple[int, str], protocol.JobInfo] = {}
+        self._health: dict[str, protocol.RailHealth] = {}
 
     def handle(self, request: protocol.Request, caller: Caller) -> protocol.Reply:
         self._forget_ended()
@@ -30,6 +31,9 @@ class NodeService:
                 case protocol.Deregister(job, rank):
                     if info := self._jobs.get((caller.uid, job)):
                         info.pids.pop(rank, None)
+                    return protocol.Done()
+                case protocol.ReportRails(health):
+                    self._note_health(health)
                     return protocol.Done()
                 case protocol.FindRoutes(first, second, same_machine):
                     return protocol.Routes(pair_rails(first, second, same_machine))
@@ -50,11 +54,21 @@ class NodeService:
         names = self._config.rails if request.rails is None else request.rails
         found = rails.named_rails(names) if names else rails.spare_rails(request.control_address)
         if found:
-            return protocol.Registered(found)
+            known = {
+                rail.name: self._health[rail.name] for rail in found if rail.name in self._health
+            }
+            return protocol.Registered(found, health=known)
         lack = f"none of the rails {', '.join(names)} is up with an address" if names else ""
         if lack or not self._config.management_fallback:
             raise ConfigError(lack or "there is no spare interface, and management_fallback is off")
         return protocol.Registered(rails.management_rail(request.control_address), True)
+
+    def _note_health(self, health: dict[str, protocol.RailHealth]) -> None:
+        rails.require_interfaces(list(health))  # which also bounds the table
+        for name, new in health.items():
+            old = self._health.get(name, new)
+            rate = new.bytes_per_second or old.bytes_per_second
+            self._health[name] = protocol.RailHealth(new.up, rate)
 
     def _forget_ended(self) -> None:
         running = set(psutil.pids())

@@ -1,12 +1,12 @@
 """Lays a plan out for one byte count: offsets, queues, and how much may be in flight."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bpcm.engine.layout import MEMORY_IN_FLIGHT, NONE, Call, Link, Peer, Step
+from bpcm.engine.layout import MEMORY_IN_FLIGHT, NONE, Call, Link, Peer, Step, Way
 from bpcm.plan.compiler import Plan, Table
 from bpcm.plan.program import FIRST_SCRATCH, OUTPUT
 from bpcm_transport.lane import GRAIN
@@ -17,6 +17,7 @@ EAGER_BYTES = 64 * 1024
 #: Half of what a stream may claim, so that two large operations overlap.
 CLAIM_BYTES = MEMORY_IN_FLIGHT // 2
 CREDIT_BYTES = 512 * 1024
+PINNED = FIRST_SCRATCH + 1
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,35 @@ class Geometry:
         return block * self.nbytes + np.minimum(within * self.unit, self.nbytes)  # type: ignore[no-any-return]
 
 
-def lay_out(
-    plan: Plan, geometry: Geometry, blocks: int, window: int, peer_at: Callable[[int], Peer]
-) -> Call:
-    """`blocks` is the most that any rank's buffer has; `peer_at` resolves the plan's ranks."""
+@dataclass(frozen=True)
+class Setting:
+    """What a plan is laid out for, besides its geometry."""
+
+    #: The most blocks that any rank's buffer has.
+    blocks: int
+    window: int
+    #: By the plan's ranks: each peer, and on a device the way to it.
+    peers: Mapping[int, Peer]
+    ways: Mapping[int, Way] | None = None
+
+
+def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     steps = Step.table(len(plan.rows))
-    scratch_bytes = _place_operands(steps, plan, geometry)
+    scratch_bytes, pinned_bytes = _place_operands(steps, plan, geometry), 0
     steps["end_need"] = plan.column("needs_end")
     steps["first_need"][1:] = steps["end_need"][:-1]
-    links, first_local = _chain_queues(steps, plan, peer_at)
+    links = link_table(setting.peers)
+    first_local = _chain_queues(steps, links, plan, setting.peers)
 
-    piece = min(geometry.segment, max(geometry.nbytes * blocks, 1))
+    largest = geometry.nbytes * setting.blocks
+    piece = min(geometry.segment, max(largest + -largest % GRAIN, GRAIN))
+    if setting.ways:
+        scratch_bytes, pinned_bytes = _place_stages(links, setting, scratch_bytes, piece)
     credit = max(CREDIT_BYTES // piece, 2)
-    per_slice = scratch_bytes + int(np.minimum(links["receives"], credit).sum()) * piece
-    window = max(min(window, geometry.slices, CLAIM_BYTES // max(per_slice, 1)), 1)
+    # What comes by IPC is held as a mere reference.
+    held = np.minimum(links["receives"], credit)[links["way"] != Way.IPC].sum()
+    per_slice = max(scratch_bytes + int(held) * piece, pinned_bytes, 1)
+    window = max(min(setting.window, geometry.slices, CLAIM_BYTES // per_slice), 1)
     return Call.new(
         steps=Array.over(Step, steps),
         step_count=len(steps),
@@ -72,10 +88,48 @@ def lay_out(
         slice_count=geometry.slices,
         window=window,
         credit=credit,
-        eager=geometry.slices == 1 and geometry.nbytes * blocks <= EAGER_BYTES,
+        eager=geometry.slices == 1 and largest <= EAGER_BYTES,
         scratch_bytes=scratch_bytes,
+        pinned_bytes=pinned_bytes,
         claim=window * per_slice,
     )
+
+
+def probe_of(peers: Mapping[int, Peer]) -> Call:
+    """A call that finds out which of these peers has a message waiting."""
+    links = link_table(peers)
+    return Call.new(
+        probes=True,
+        links=Array.over(Link, links),
+        link_count=len(links),
+        first_local=NONE,
+        slice_count=1,
+        window=1,
+    )
+
+
+def link_table(peers: Mapping[int, Peer]) -> np.ndarray[Any, Any]:
+    links = Link.table(len(peers))
+    ordered = sorted((peer.rank, peer.address) for peer in peers.values())
+    links["rank"], links["peer"] = np.array(ordered, np.int64).reshape(-1, 2).T
+    links["first_send"] = links["first_receive"] = NONE
+    return links
+
+
+def _place_stages(
+    links: np.ndarray[Any, Any], setting: Setting, scratch_bytes: int, piece: int
+) -> tuple[int, int]:
+    """Returns the bytes of the slab and of pinned memory that one slice needs."""
+    assert setting.ways
+    ways = {setting.peers[rank].rank: way for rank, way in setting.ways.items()}
+    ends = {FIRST_SCRATCH: scratch_bytes, PINNED: 0}
+    for link in links:
+        link["way"] = ways[link["rank"]]
+        if link["first_send"] != NONE:
+            buffer = PINNED if link["way"] == Way.STAGED else FIRST_SCRATCH
+            link["stage"] = buffer, ends[buffer], NONE
+            ends[buffer] += piece
+    return ends[FIRST_SCRATCH], ends[PINNED]
 
 
 def _place_operands(steps: np.ndarray[Any, Any], plan: Plan, geometry: Geometry) -> int:
@@ -101,15 +155,12 @@ def _place_operands(steps: np.ndarray[Any, Any], plan: Plan, geometry: Geometry)
 
 
 def _chain_queues(
-    steps: np.ndarray[Any, Any], plan: Plan, peer_at: Callable[[int], Peer]
-) -> tuple[np.ndarray[Any, Any], int]:
-    """Returns the links, and the first local step."""
+    steps: np.ndarray[Any, Any], links: np.ndarray[Any, Any], plan: Plan, peers: Mapping[int, Peer]
+) -> int:
+    """Returns the first local step."""
     partners = plan.column("peer")
-    peers = {rank: peer_at(rank) for rank in np.unique(partners[partners != NONE]).tolist()}
-    links = Link.table(len(peers))
     link_of = np.full(max(peers, default=0) + 2, NONE)  # the last entry serves NONE
-    for index, (rank, peer) in enumerate(sorted(peers.items(), key=lambda item: item[1].rank)):
-        link_of[rank], links["peer"][index], links["rank"][index] = index, peer.address, peer.rank
+    link_of[list(peers)] = np.searchsorted(links["rank"], [peer.rank for peer in peers.values()])
     steps["link"] = link_of[partners]
 
     # Queue 2k holds link k's sends, 2k + 1 its receives, and the last one the local steps.
@@ -126,4 +177,4 @@ def _chain_queues(
     firsts = np.where(lengths > 0, following[starts], NONE)
     links["first_send"], links["first_receive"] = firsts[0:-1:2], firsts[1::2]
     links["receives"] = lengths[1::2]
-    return links, int(firsts[-1])
+    return int(firsts[-1])

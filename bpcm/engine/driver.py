@@ -6,9 +6,27 @@ does, and between operations it keeps the network lanes answering.
 
 from enum import IntEnum
 
-from bpcm.engine.layout import Call, Cause, Engine, Header, Operation, Peer, State, Stream
-from bpcm.engine.operations import accept_submitted, advance_all, discard, note_blockers, submit
-from bpcm.engine.slices import fail
+from bpcm.engine.layout import (
+    NONE,
+    Call,
+    Cause,
+    Device,
+    Engine,
+    Header,
+    Operation,
+    Peer,
+    State,
+    Stream,
+)
+from bpcm.engine.operations import (
+    abort_transports,
+    accept_submitted,
+    advance_all,
+    note_blockers,
+    submit,
+)
+from bpcm.engine.queues import drop_all
+from bpcm.engine.steps import fail
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import fence, invoke
 from bpcm_transport.native.structs import size_of, view
@@ -42,24 +60,24 @@ class Request(IntEnum):
     PROGRESS = 2  # be the progress thread
 
 
-def serve(request: int, subject: int, call: int, input: int, output: int) -> int:
+def serve(request: int, subject: int, call: int, input: int, output: int, after: int) -> int:
     if request == Request.PROGRESS:
         _progress(view(Engine, subject))
         return 0
     if request == Request.WAIT:
         return _wait(view(Operation, subject))
     op = view(Operation, malloc(size_of(Operation)))
-    submit(op, view(Stream, subject), view(Call, call), input, output)
+    submit(op, view(Stream, subject), view(Call, call), input, output, after)
     if _wait(op) != State.DONE:
         return op.address
     free(op.address)
     return 0
 
 
-def start(op: int, stream: int, call: int, input: int, output: int) -> int:
+def start(op: int, stream: int, call: int, input: int, output: int, after: int) -> int:
     """Submit an operation for the progress thread to run."""
     engine = view(Stream, stream).engine
-    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output)
+    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output, after)
     _rouse(engine)
     return 0
 
@@ -77,7 +95,7 @@ def wait_for_finish(address: int, seen: int) -> int:
 
 
 def close_peer(address: int) -> int:
-    discard(view(Peer, address).early)
+    drop_all(view(Peer, address).early)
     return 0
 
 
@@ -138,7 +156,13 @@ def _drive(engine: Engine, op: Operation) -> None:
     """Until `op` is over or Python's turn has come; with a null `op`, until there is no work."""
     spin = engine.spin if op else engine.background_spin
     deadline = idle_since = sweeps = 0
+    device = view(Device, 0)
     while True:
+        if engine.has_submitted:
+            accept_submitted(engine)
+        if engine.device and not device:
+            device = engine.device
+            invoke(device.enter, device.address, True)
         moved = _sweep(engine, op)
         if op.state != State.PENDING if op else not moved and not _has_work(engine):
             break
@@ -160,12 +184,16 @@ def _drive(engine: Engine, op: Operation) -> None:
             sched_yield()
         engine.impatient = time - idle_since >= min(PATIENCE, spin)
     engine.impatient = False
+    if device:
+        invoke(device.enter, device.address, False)
 
 
 @compiled
 def _sweep(engine: Engine, op: Operation) -> bool:
-    if engine.has_submitted:
-        accept_submitted(engine)
+    if engine.device and engine.device.error:
+        fail(engine, Cause.DEVICE, NONE, view(Header, 0))
+    if engine.failure.cause:
+        abort_transports(engine)
     moved = advance_all(engine)
     if engine.failure.cause or (op and op.state != State.PENDING):
         return moved
@@ -210,4 +238,8 @@ def _descriptor(engine: Engine) -> int:
 
 @compiled
 def _has_work(engine: Engine) -> bool:
-    return engine.has_submitted != 0 or engine.active.first.address != 0
+    return (
+        engine.has_submitted != 0
+        or engine.active.first.address != 0
+        or (engine.failure.cause != 0 and not engine.aborted)
+    )

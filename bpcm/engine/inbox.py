@@ -11,11 +11,12 @@ from bpcm.engine.layout import (
     Operation,
     Peer,
 )
-from bpcm.engine.queues import hold, payload_of, remove
-from bpcm.engine.slices import fail, receive
+from bpcm.engine.queues import drop, hold
+from bpcm.engine.slices import receive
+from bpcm.engine.steps import fail
+from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.structs import view
-from bpcm_transport.native.system import free
+from bpcm_transport.native.structs import view, words
 
 #: A peer that has run this far ahead with small messages must wait.
 EARLY_BYTES = 4 * 1024 * 1024
@@ -23,17 +24,17 @@ EARLY_BYTES = 4 * 1024 * 1024
 HELD_OVERHEAD = 256
 
 
-def deliver(receiver: int, header_address: int, payload: int, nbytes: int) -> int:
-    peer, header = view(Peer, receiver), view(Header, header_address)
+def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent: int) -> int:
+    peer, header, loan = view(Peer, receiver), view(Header, header_address), view(Loan, lent)
     may_hold = peer.engine.impatient or not peer.lane.waits_in_place
     op = peer.engine.active.first
     while op and (op.number != header.number or op.stream.id != header.stream):
         op = op.next
     if op:
-        return _accept(op, peer, header, payload, nbytes, may_hold != 0)
+        return _accept(op, peer, header, payload, nbytes, loan, may_hold != 0)
     if not may_hold or peer.early_bytes >= EARLY_BYTES:
         return False
-    hold(peer.early, header, payload, nbytes)
+    hold(peer.early, header, payload, nbytes, loan)
     peer.early_bytes += nbytes + HELD_OVERHEAD
     return True
 
@@ -50,28 +51,45 @@ def collect_early(op: Operation, peer: Peer) -> None:
         if ours and header.number < op.stream.oldest:
             fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         if ours and header.number == op.number:
-            _accept(op, peer, header, payload_of(held), held.nbytes, True)
-            remove(peer.early, before, held)
+            _accept(op, peer, header, held.payload, held.nbytes, held.loan, True)
             peer.early_bytes -= held.nbytes + HELD_OVERHEAD
-            free(held.address)
+            drop(peer.early, before, held)
         else:
             before = held
         held = following
 
 
 @compiled
+def find_sender(op: Operation) -> bool:
+    """For an operation that probes."""
+    wanted = words(op.input)
+    for link in range(op.call.link_count):
+        held = op.call.links[link].peer.early.first
+        while held:
+            if (
+                held.header.stream == wanted[2 * link]
+                and held.header.number == wanted[2 * link + 1]
+            ):
+                words(op.output)[0] = op.call.links[link].rank
+                return True
+            held = held.next
+    return False
+
+
+@compiled
 def _accept(
-    op: Operation, peer: Peer, header: Header, payload: int, nbytes: int, may_hold: bool
+    op: Operation, peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan, may_hold: bool
 ) -> bool:
     call, link = op.call, _link_to(op.call, peer.rank)
     ours, theirs = call.signature, header.signature
     if peer.engine.failure.cause:
         return True
+    about_a_slice = header.kind != Kind.GRANT and header.kind != Kind.NOTICE
     if (
         link == NONE
         or ours.fingerprint != theirs.fingerprint
         or ours.nbytes != theirs.nbytes
-        or (header.kind != Kind.GRANT and not op.retired <= header.slice < op.opened)
+        or (about_a_slice and not op.retired <= header.slice < op.opened)
     ):
         fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         return True
@@ -81,10 +99,12 @@ def _accept(
         op.grants[link].received = header.value
     elif header.kind == Kind.RECEIPT:
         cursor.receipted = header.value
-    elif cursor.held.first or not receive(op, part, link, header, payload, nbytes):
+    elif about_a_slice and (
+        cursor.held.first or not receive(op, part, link, header, payload, nbytes, loan)
+    ):
         if not may_hold:
             return False
-        hold(cursor.held, header, payload, nbytes)
+        hold(cursor.held, header, payload, nbytes, loan)
     op.stream.moves += 1
     return True
 

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
+from bpcm_transport.lane import HEADER_BYTES, Lane, Loan, Transport
 from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 from bpcm_transport.native.system import Lock, Signal
 
@@ -10,14 +10,14 @@ NONE = -1
 #: The most operations of one stream that are in flight, and the most memory they may claim.
 OPERATIONS_IN_FLIGHT = 16
 MEMORY_IN_FLIGHT = 32 * 1024 * 1024
-#: How many of its latest operations a stream remembers, for failure reports.
-HISTORY = 256
 
 
 class Kind(IntEnum):
     DATA = 0  # `value` is the payload's weight: how many ranks' contributions it holds
-    GRANT = 1  # the receiver has room for the first `value` slices
-    RECEIPT = 2  # the receiver has used `value` messages of this slice
+    IN_SLAB = 1  # the same, but the payload is a `SlabRange` of the sender's GPU memory
+    GRANT = 2  # the receiver has room for the first `value` slices
+    RECEIPT = 3  # the receiver has used `value` messages of this slice
+    NOTICE = 4  # the sender has started, and waits for a grant
 
 
 class Signature(Struct):
@@ -40,9 +40,11 @@ assert Header.SIZE == HEADER_BYTES
 
 
 class Held(Struct):
-    """A message that came before it could be used. Its payload follows."""
+    """A message that came before it could be used. Any copy of its payload follows."""
 
     next: "Held"
+    payload: int
+    loan: Loan
     nbytes: int
     header: Inline[Header]
 
@@ -59,10 +61,58 @@ class Peer(Struct):
     #: Messages for operations that have not started here.
     early: Inline[HeldQueue]
     early_bytes: int
+    #: Where its GPU slab is mapped here, if it is.
+    slab: int
+
+
+class SlabRange(Struct):
+    offset: int
+    nbytes: int
+
+
+class Way(IntEnum):
+    """How data in GPU memory gets to a peer. Each starts with a copy to a stage."""
+
+    STAGED = 0  # the stage is pinned host memory, which the lane sends like any other
+    DIRECT = 1  # the stage is in the GPU slab, and the lane's NICs read it there
+    IPC = 2  # the stage is in the GPU slab, and the peer's kernels read it there
+
+
+class Slab(Struct):
+    """Memory that was allocated and registered once, and is lent to operations by the page."""
+
+    start: int
+    pages: int
+    #: For each page that starts a loan, how many pages that has; else 0.
+    lent: Array[int]
+
+
+SLAB_PAGE = 64 * 1024
+
+
+class Device(Transport):
+    """A GPU. Its commands run in order, and later; each gives a ticket, as a lane's sends do."""
+
+    #: callback (device, kernel or 0 to copy, out, left, right, nbytes, left weight, right weight,
+    #: ranks) -> a ticket, or 0 if the device has no room for it now.
+    command: int
+    #: Read by `command`: `right` is in host memory and must be copied at once; or it is on loan.
+    from_host: int
+    loan: Loan
+    released: int
+    #: callback (device, event) -> whether all that was queued before the event has run.
+    has_passed: int
+    #: callback (device, whether to enter or leave): makes its context the thread's current one.
+    enter: int
+    error: Atomic
+    slab: Inline[Slab]
+    pinned: Inline[Slab]
+    #: In this sweep an operation has found no memory, so younger ones must not take any.
+    starved: int
 
 
 class Operand(Struct):
-    buffer: int  # indexes `Slice.input`, `output` and `scratch`; or NONE
+    buffer: int  # indexes `Slice.input`, `output`, `scratch` and `pinned`; or NONE
     offset: int
     writer: int  # the step that last wrote it, or NONE
 
@@ -90,6 +140,8 @@ class Link(Struct):
     first_send: int
     first_receive: int
     receives: int
+    way: int
+    stage: Inline[Operand]
 
 
 class Call(Struct):
@@ -114,7 +166,16 @@ class Call(Struct):
     credit: int
     #: It is so small that senders wait for neither grants nor credit.
     eager: int
-    scratch_bytes: int  # of one slice
+    #: The receiver may be waiting to learn who sends, so tell it.
+    announces: int
+    #: It has no steps, but waits for a sender among its links, and puts its rank in `output`.
+    #: `input` holds a stream and a number for each link.
+    probes: int
+    shunned_rails: int
+    device: Device  # null for host memory
+    #: For one slice. On a device, scratch is in the slab, with the stages that are not pinned.
+    scratch_bytes: int
+    pinned_bytes: int
     #: The most memory that it can take up, in scratch and held messages.
     claim: int
 
@@ -129,6 +190,11 @@ class Cursor(Struct):
     receiving: int
     received_bytes: int
     receipt_due: int
+    #: On a device: the command that fills the stage, the sends so far, and the last command that
+    #: used what was received.
+    staging: int
+    sends: int
+    using: int
     held: Inline[HeldQueue]
 
 
@@ -136,7 +202,9 @@ class Slice(Struct):
     input: int
     output: int
     scratch: int
+    pinned: int
     index: int
+    last_command: int
     steps_left: int
     next_local: int
     cursors: Array[Cursor]
@@ -147,6 +215,7 @@ class Slice(Struct):
 class Grants(Struct):
     """For one link of an operation."""
 
+    announced: int
     given: int
     received: int
 
@@ -165,6 +234,10 @@ class Operation(Struct):
     call: Call
     input: int
     output: int
+    #: On a device: the event after which its arrays are ready, until that has passed.
+    after: int
+    slab_memory: int
+    pinned_memory: int
     #: One allocation, made when it starts, holds all that follows.
     slices: Array[Slice]  # slice k is at k % window
     grants: Array[Grants]
@@ -189,7 +262,9 @@ class Stream(Struct):
     oldest: Atomic
     waiting: Inline[OperationQueue]
     claimed: int
+    #: Its latest operations, for failure reports.
     history: Array[Signature]
+    history_length: int
     #: For the watchdog: it changes while data moves, and who the oldest operation last waited for.
     moves: int
     waiting_for: int
@@ -200,6 +275,7 @@ class Cause(IntEnum):
     TOLD = 1  # Python has the reason
     MISMATCH = 2
     PEER_FAILED = 3
+    DEVICE = 4
 
 
 class Failure(Struct):
@@ -210,12 +286,14 @@ class Failure(Struct):
 
 class Engine(Struct):
     transports: Transport
+    device: Device
     #: Held by the thread that runs operations. Only that thread touches the fields down to `spin`.
     driver: Inline[Lock]
     active: Inline[OperationQueue]
     #: Nothing else can be done, so messages that cannot be used yet should be moved aside.
     impatient: int
     calls: int
+    aborted: Atomic
     #: Nanoseconds without progress before the caller's thread, and the progress thread, sleeps.
     spin: int
     background_spin: int

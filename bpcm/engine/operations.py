@@ -1,8 +1,7 @@
 """An operation's life: submitted, waiting its turn, running its slices, finished."""
 
-from bpcm.engine.inbox import collect_early
+from bpcm.engine.inbox import collect_early, find_sender
 from bpcm.engine.layout import (
-    HISTORY,
     MEMORY_IN_FLIGHT,
     NONE,
     OPERATIONS_IN_FLIGHT,
@@ -10,31 +9,32 @@ from bpcm.engine.layout import (
     Cursor,
     Engine,
     Grants,
-    Held,
-    HeldQueue,
     Kind,
     Operation,
     Slice,
     State,
     Stream,
 )
-from bpcm.engine.queues import append, remove
-from bpcm.engine.slices import advance_slice, blocking_link, open_slice, tell
+from bpcm.engine.queues import append, drop_all, remove
+from bpcm.engine.slices import advance_slice, blocking_link, is_finished, open_slice
+from bpcm.engine.staging import begin_on_device, end_on_device
+from bpcm.engine.steps import tell
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import WORD, zero_bytes
+from bpcm_transport.native.primitives import WORD, invoke, zero_bytes
 from bpcm_transport.native.structs import items, size_of, view, words
 from bpcm_transport.native.system import free, lock_briefly, malloc, raise_signal
 
 
 @compiled
-def submit(op: Operation, stream: Stream, call: Call, input: int, output: int) -> None:
+def submit(op: Operation, stream: Stream, call: Call, input: int, output: int, after: int) -> None:
     """Any thread may call this."""
     engine = stream.engine
     op.state, op.stream, op.call, op.input, op.output = State.PENDING, stream, call, input, output
+    op.after, op.slab_memory, op.pinned_memory = after, 0, 0
     lock_briefly(engine.submitting)
     op.number = stream.submitted
-    remembered = stream.history[op.number % HISTORY]
+    remembered = stream.history[op.number % stream.history_length]
     remembered.fingerprint, remembered.nbytes = call.signature.fingerprint, call.signature.nbytes
     stream.submitted = op.number + 1
     append(engine.submitted, op)
@@ -60,18 +60,32 @@ def accept_submitted(engine: Engine) -> None:
 def advance_all(engine: Engine) -> bool:
     """Whether anything moved. Older operations go first, so they tend to finish first."""
     moved = False
+    if engine.device:
+        engine.device.starved = False
     before, op = view(Operation, 0), engine.active.first
     while op:
         if not engine.failure.cause and _advance(op):
             op.stream.moves += 1
             moved = True
-        if engine.failure.cause or op.retired == op.call.slice_count:
-            _finish(op, before)
+        failed = engine.failure.cause != 0
+        if failed:
+            abort_transports(engine)
+        if failed or op.retired == op.call.slice_count:
+            _finish(op, before, State.FAILED if failed else State.DONE)
             moved = True
         else:
             before = op
         op = before.next if before else engine.active.first
     return moved
+
+
+@compiled
+def abort_transports(engine: Engine) -> None:
+    transport = engine.transports
+    while transport and not engine.aborted:
+        invoke(transport.abort, transport.address)
+        transport = transport.next
+    engine.aborted = True
 
 
 @compiled
@@ -126,9 +140,8 @@ def _allocate(op: Operation) -> None:
     call = op.call
     cursors, marks = call.link_count * size_of(Cursor), call.step_count * WORD
     grants, slices = call.link_count * size_of(Grants), call.window * size_of(Slice)
-    memory = malloc(
-        slices + grants + marks + call.window * (cursors + marks + GRAIN + call.scratch_bytes)
-    )
+    scratch = GRAIN + (0 if call.device else call.scratch_bytes)
+    memory = malloc(slices + grants + marks + call.window * (cursors + marks + scratch))
     op.slices, op.grants = items(Slice, memory), items(Grants, memory + slices)
     op.weights = words(memory + slices + grants)
     zero_bytes(op.grants.address, grants)
@@ -138,7 +151,7 @@ def _allocate(op: Operation) -> None:
         part.cursors, part.marks = items(Cursor, memory), words(memory + cursors)
         memory += cursors + marks
         part.scratch = memory + -memory % GRAIN
-        memory += GRAIN + call.scratch_bytes
+        memory += scratch
         open_slice(op, part, index)
     op.opened, op.retired = call.window, 0
 
@@ -146,12 +159,17 @@ def _allocate(op: Operation) -> None:
 @compiled
 def _advance(op: Operation) -> bool:
     call = op.call
+    if call.probes:
+        op.retired = find_sender(op)
+        return op.retired != 0
+    if op.after and not begin_on_device(op):
+        return False
     moved = not call.eager and _grant(op)
     for index in range(op.retired, op.opened):
         moved |= advance_slice(op, op.slices[index % call.window])
     while op.retired < op.opened:
         part = op.slices[op.retired % call.window]
-        if part.steps_left or blocking_link(op, part) != NONE:
+        if not is_finished(op, part):
             break
         op.retired += 1
         moved = True
@@ -167,6 +185,8 @@ def _grant(op: Operation) -> bool:
     call, moved = op.call, False
     batch = 1 if op.opened == call.slice_count else max(call.window // 4, 1)
     for link in range(call.link_count):
+        if call.announces and not (op.grants[link].announced or op.grants[link].received):
+            op.grants[link].announced = tell(op, link, Kind.NOTICE, 0, 0)
         due = call.links[link].receives and op.opened - op.grants[link].given >= batch
         if due and tell(op, link, Kind.GRANT, 0, op.opened):
             op.grants[link].given, moved = op.opened, True
@@ -174,13 +194,15 @@ def _grant(op: Operation) -> bool:
 
 
 @compiled
-def _finish(op: Operation, before: Operation) -> None:
+def _finish(op: Operation, before: Operation, state: int) -> None:
     stream, engine = op.stream, op.stream.engine
     remove(engine.active, before, op)
     for index in range(op.retired, op.opened):
         for link in range(op.call.link_count):
-            discard(op.slices[index % op.call.window].cursors[link].held)
+            drop_all(op.slices[index % op.call.window].cursors[link].held)
     free(op.slices.address)
+    if op.call.device:
+        end_on_device(op)
     stream.claimed -= op.call.claim
     oldest = stream.waiting.first.number if stream.waiting.first else stream.accepted
     other = engine.active.first
@@ -191,13 +213,5 @@ def _finish(op: Operation, before: Operation) -> None:
     stream.oldest = oldest
     _start_waiting(stream)
     # From here on its owner may free it.
-    op.state = State.FAILED if engine.failure.cause else State.DONE
+    op.state = state
     raise_signal(engine.finished)
-
-
-@compiled
-def discard(queue: HeldQueue) -> None:
-    while queue.first:
-        held = queue.first
-        remove(queue, view(Held, 0), held)
-        free(held.address)

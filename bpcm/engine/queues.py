@@ -3,10 +3,11 @@
 from typing import Any
 
 from bpcm.engine.layout import Header, Held, HeldQueue
+from bpcm_transport.lane import Loan, give_back, keep
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import move_bytes
 from bpcm_transport.native.structs import null_like, size_of, view
-from bpcm_transport.native.system import malloc
+from bpcm_transport.native.system import free, malloc
 
 
 @compiled
@@ -31,14 +32,22 @@ def remove(queue: Any, before: Any, item: Any) -> None:
 
 
 @compiled
-def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int) -> None:
-    held = view(Held, malloc(size_of(Held) + nbytes))
-    held.nbytes = nbytes
+def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int, loan: Loan) -> None:
+    held = view(Held, malloc(size_of(Held) + (0 if loan else nbytes)))
+    held.nbytes, held.loan = nbytes, loan
+    held.payload = keep(held.address + size_of(Held), payload, nbytes, loan)
     move_bytes(held.header.address, header.address, size_of(Header))
-    move_bytes(payload_of(held), payload, nbytes)
     append(queue, held)
 
 
 @compiled
-def payload_of(held: Held) -> int:
-    return held.address + size_of(Held)
+def drop(queue: HeldQueue, before: Held, held: Held) -> None:
+    remove(queue, before, held)
+    give_back(held.loan)
+    free(held.address)
+
+
+@compiled
+def drop_all(queue: HeldQueue) -> None:
+    while queue.first:
+        drop(queue, view(Held, 0), queue.first)

@@ -3,13 +3,13 @@
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from bpcm.engine import driver, inbox
 from bpcm.engine.driver import Request
 from bpcm.engine.layout import (
-    HISTORY,
+    NONE,
     Call,
     Cause,
     Engine,
@@ -19,7 +19,7 @@ from bpcm.engine.layout import (
     State,
     Stream,
 )
-from bpcm.engine.work import Work
+from bpcm.engine.work import EngineWork
 from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
@@ -47,22 +47,26 @@ class Runner:
             background_spin=int(min(spin, BACKGROUND_SPIN_SECONDS) * 1e9),
         )
         self.peers: dict[int, Peer] = {}
-        self.streams: dict[int, Stream] = {}
+        #: A stream lives as long as someone holds it. Tags make too many to keep them all.
+        self.streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+        #: How many operations each stream has had, for those that may have been dropped.
+        self.called: dict[int, int] = {}
+        self._making_stream = threading.Lock()
         #: Unsettled work, oldest first. The engine holds only addresses, so this keeps it alive.
-        self._in_flight: dict[Work, None] = {}
+        self._in_flight: dict[EngineWork, None] = {}
         self._sweep_at = 1
-        self._to_settle: dict[Work, None] = {}
+        self._to_settle: dict[EngineWork, None] = {}
         self._settler_wanted = threading.Event()
         self._threads: list[threading.Thread] = []
-        #: What failed operations used. A NIC may read it until the transports are closed.
-        self._quarantine: deque[object] = deque()
+        #: The arrays and call of an interrupted operation, in case halting is interrupted too.
+        self._abandoned: object = None
 
     def begin(self, transports: list[Transport], local_ranks: int) -> None:
+        self._transports: list[Transport] = []
         for transport in transports:
-            transport.next, self.state.transports = self.state.transports, transport
-        self._transports = transports
+            self.add_transport(transport)
         self.state.crowded = local_ranks > len(os.sched_getaffinity(0))
-        progress = (self._serve, (_PROGRESS, self.state.address, 0, 0, 0))
+        progress = (self._serve, (_PROGRESS, self.state.address, 0, 0, 0, 0))
         for name, (body, args) in {"progress": progress, "settle": (self._settle, ())}.items():
             self._threads.append(threading.Thread(None, body, f"bpcm-{name}", args, daemon=True))
             self._threads[-1].start()
@@ -73,70 +77,93 @@ class Runner:
         self.peers[lane.peer] = peer
         return peer
 
-    def stream(self, identity: int) -> Stream:
-        history = Array.new(Signature, HISTORY)
-        new = Stream.new(engine=self.state.address, id=identity, history=history, waiting_for=-1)
-        return self.streams.setdefault(identity, new)
+    def add_transport(self, transport: Transport) -> None:
+        self._transports.append(transport)
+        transport.next = self.state.transports
+        self.state.transports = transport
 
-    def run(self, stream: int, call: Call, input: int, output: int, keep: object) -> None:
-        op = 0
+    def stream(self, identity: int, history: int) -> Stream:
+        with self._making_stream:
+            if stream := self.streams.get(identity):
+                return stream
+            called = self.called.get(identity, 0)
+            stream = self.streams[identity] = Stream.new(
+                engine=self.state.address,
+                id=identity,
+                submitted=called,
+                accepted=called,
+                oldest=called,
+                history=Array.new(Signature, history),
+                history_length=history,
+                waiting_for=NONE,
+            )
+            return stream
+
+    def live_streams(self) -> dict[int, Stream]:
+        with self._making_stream:
+            return dict(self.streams)
+
+    def run(
+        self, stream: Stream, call: Call, input: int, output: int, after: int, keep: object
+    ) -> None:
         try:
-            op = self._serve(_RUN, stream, call.address, input, output)
+            op = self._serve(_RUN, stream.address, call.address, input, output, after)
             if not op:
                 return
-            while self._serve(_WAIT, op, 0, 0, 0) == State.PENDING:
+            while self._serve(_WAIT, op, 0, 0, 0, 0) == State.PENDING:
                 pass
         except BaseException:
             # Ctrl-C. The caller gets its arrays back now, so the engine must be done with them.
-            self._quarantine.append((call, keep))
+            self._abandoned = stream, call, keep
             self._interrupted()
             raise
         state = Operation(op).state
         self._forget(op)
         if state == State.FAILED:
-            self._quarantine.append(keep)
             raise self.error()
 
     def start(
         self,
-        stream: int,
+        stream: Stream,
         call: Call,
         input: int,
         output: int,
+        after: int,
         keep: object,
         finish: Callable[[], None] | None,
-    ) -> Work:
+    ) -> EngineWork:
         if len(self._in_flight) >= self._sweep_at:  # handles may have been dropped
             self._sweep_at = 2 * len(self.unfinished()) + 1
-        work = Work(self, (call, keep), finish)
+        work = EngineWork(self, (stream, call, keep), finish)
         self._in_flight[work] = None
-        self._start(work.operation.address, stream, call.address, input, output)
+        self._start(work.operation.address, stream.address, call.address, input, output, after)
         if finish:
             self.settle_when_done(work)
         return work
 
     def wait_a_while(self, op: int) -> None:
-        self._serve(_WAIT, op, 0, 0, 0)
+        self._serve(_WAIT, op, 0, 0, 0, 0)
 
-    def settle_when_done(self, work: Work) -> None:
+    def settle_when_done(self, work: EngineWork) -> None:
         self._to_settle[work] = None
         self._settler_wanted.set()
         if work.done():  # the settling thread may have gone to sleep after it finished
             self._to_settle.pop(work, None)
 
-    def let_go(self, work: Work, keep: object) -> None:
+    def let_go(self, work: EngineWork) -> None:
         self._in_flight.pop(work, None)
-        if work.operation.state == State.FAILED:
-            self._quarantine.append(keep)
 
-    def unfinished(self) -> list[Work]:
+    def unfinished(self) -> list[EngineWork]:
         return [work for work in list(self._in_flight) if not work.done()]
 
     def halt(self) -> None:
         """Fail every operation, now and later. It returns once none can touch its arrays."""
         self.state.failure.cause = self.state.failure.cause or Cause.TOLD
-        while self._threads and any(s.oldest < s.submitted for s in list(self.streams.values())):
-            self._wake()
+        while self._threads and (
+            not self.state.aborted
+            or any(s.oldest < s.submitted for s in self.live_streams().values())
+        ):
+            self.wake()
             time.sleep(0.001)
 
     def end(self) -> None:
@@ -144,7 +171,7 @@ class Runner:
         self.halt()
         self.state.stopping = True
         self._settler_wanted.set()
-        self._wake()
+        self.wake()
         while self._threads:
             thread = self._threads.pop()
             if thread is not threading.current_thread():
@@ -158,9 +185,8 @@ class Runner:
         self.state.doorbell = self.state.alarm = -1
         for descriptor in descriptors:
             os.close(descriptor)
-        self._quarantine.clear()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         os.eventfd_write(self.state.doorbell, 1)
         os.eventfd_write(self.state.alarm, 1)
 

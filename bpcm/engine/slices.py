@@ -4,22 +4,30 @@ from bpcm.engine.layout import (
     NONE,
     Cause,
     Cursor,
-    Engine,
     Header,
     Held,
     Kind,
-    Link,
-    Operand,
     Operation,
+    SlabRange,
     Slice,
-    Step,
 )
-from bpcm.engine.queues import payload_of, remove
-from bpcm_transport.lane import FULL
+from bpcm.engine.queues import drop
+from bpcm.engine.staging import has_run, send_from_device, stage_is_free
+from bpcm.engine.steps import (
+    address_of,
+    fail,
+    is_ready,
+    length_of,
+    mark,
+    may_send,
+    post,
+    tell,
+    weight_of,
+)
+from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import invoke, move_bytes, stack_words, zero_bytes
-from bpcm_transport.native.structs import size_of, view, words
-from bpcm_transport.native.system import free
+from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
+from bpcm_transport.native.structs import size_of, view
 
 
 @compiled
@@ -27,6 +35,7 @@ def open_slice(op: Operation, part: Slice, index: int) -> None:
     call = op.call
     part.input, part.output = op.input + index * call.segment, op.output + index * call.segment
     part.index, part.steps_left, part.next_local = index, call.step_count, call.first_local
+    part.last_command = 0
     zero_bytes(part.cursors.address, call.link_count * size_of(Cursor))
     for i in range(call.link_count):
         part.cursors[i].sending = call.links[i].first_send
@@ -38,26 +47,33 @@ def open_slice(op: Operation, part: Slice, index: int) -> None:
 @compiled
 def advance_slice(op: Operation, part: Slice) -> bool:
     """Whether anything moved."""
-    moved = False
-    for link in range(op.call.link_count):
-        cursor = part.cursors[link]
-        while cursor.held.first:
-            held = cursor.held.first
-            if not receive(op, part, link, held.header, payload_of(held), held.nbytes):
+    call, moved = op.call, False
+    for link in range(call.link_count):
+        queue = part.cursors[link].held
+        while queue.first:
+            held = queue.first
+            if not receive(op, part, link, held.header, held.payload, held.nbytes, held.loan):
                 break
-            remove(cursor.held, view(Held, 0), held)
-            free(held.address)
+            drop(queue, view(Held, 0), held)
             moved = True
-    while part.next_local != NONE and _is_ready(op, part, op.call.steps[part.next_local]):
-        _run_local(op, part)
+    while part.next_local != NONE and _run_local(op, part):
         moved = True
-    for link in range(op.call.link_count):
+    for link in range(call.link_count):
         cursor = part.cursors[link]
-        while cursor.sending != NONE and _send(op, part, link):
+        while cursor.sending != NONE and (
+            send_from_device(op, part, link) if call.device else _send(op, part, link)
+        ):
             moved = True
-        if cursor.receipt_due and tell(op, link, Kind.RECEIPT, part.index, cursor.receipt_due):
+        due = cursor.receipt_due and has_run(call, cursor.using)
+        if due and tell(op, link, Kind.RECEIPT, part.index, cursor.receipt_due):
             cursor.receipt_due, moved = 0, True
     return moved
+
+
+@compiled
+def is_finished(op: Operation, part: Slice) -> bool:
+    idle = not part.steps_left and has_run(op.call, part.last_command)
+    return idle and blocking_link(op, part) == NONE
 
 
 @compiled
@@ -68,60 +84,88 @@ def blocking_link(op: Operation, part: Slice) -> int:
         cursor = part.cursors[link]
         if cursor.receiving != NONE and not cursor.held.first:
             return link
-        if cursor.sending != NONE or op.call.links[link].peer.lane.released < cursor.ticket:
+        sent = cursor.sending == NONE and stage_is_free(op.call.links[link], cursor)
+        if not sent or cursor.receipt_due:
             waiting = link
     return waiting
 
 
 @compiled
 def receive(
-    op: Operation, part: Slice, link: int, header: Header, payload: int, nbytes: int
+    op: Operation, part: Slice, link: int, header: Header, payload: int, nbytes: int, loan: Loan
 ) -> bool:
     """Use a message for the link's next receive, if that step is ready."""
-    call, cursor = op.call, part.cursors[link]
+    call, cursor, peer = op.call, part.cursors[link], op.call.links[link].peer
     index, done = cursor.receiving, cursor.received_bytes
-    if index == NONE or done + nbytes > _length(op, part, call.steps[index]):
-        fail(op.stream.engine, Cause.MISMATCH, call.links[link].rank, header)
+    on_device = bool(loan) and loan.on_device != 0
+    if header.kind == Kind.IN_SLAB:
+        place = view(SlabRange, payload)
+        payload, nbytes, on_device = peer.slab + place.offset, place.nbytes, True
+    if index == NONE or done + nbytes > length_of(op, part, call.steps[index]):
+        fail(op.stream.engine, Cause.MISMATCH, peer.rank, header)
         return True
     step = call.steps[index]
-    if not done and not _is_ready(op, part, step):
+    if not done and not is_ready(op, part, step):
         return False
-    _combine(op, part, index, done, payload, nbytes, header.value)
+    if call.device:
+        call.device.from_host, call.device.loan = (
+            not on_device,
+            loan if on_device else view(Loan, 0),
+        )
+    if not _combine(op, part, index, done, payload, nbytes, header.value):
+        return False
     cursor.received_bytes += nbytes
-    if cursor.received_bytes == _length(op, part, step):
+    if cursor.received_bytes == length_of(op, part, step):
         cursor.receiving, cursor.received_bytes = step.next, 0
-        _mark(part, index, 0)
-        if not call.eager and step.ordinal + call.credit < call.links[link].receives:
+        mark(part, index, 0)
+        if header.kind == Kind.IN_SLAB:
+            cursor.receipt_due, cursor.using = step.ordinal + 1, part.last_command
+        elif not call.eager and step.ordinal + call.credit < call.links[link].receives:
             cursor.receipt_due = step.ordinal + 1
     return True
 
 
 @compiled
-def _run_local(op: Operation, part: Slice) -> None:
-    index = part.next_local
+def _run_local(op: Operation, part: Slice) -> bool:
+    index, device = part.next_local, op.call.device
     step = op.call.steps[index]
-    right, weight = _address(part, step.right), _weight(op, step.right)
-    _combine(op, part, index, 0, right, _length(op, part, step), weight)
+    if not is_ready(op, part, step):
+        return False
+    if device:
+        device.from_host, device.loan = False, view(Loan, 0)
+    right, weight = address_of(part, step.right), weight_of(op, step.right)
+    if not _combine(op, part, index, 0, right, length_of(op, part, step), weight):
+        return False
     part.next_local = step.next
-    _mark(part, index, 0)
+    mark(part, index, 0)
+    return True
 
 
 @compiled
 def _combine(
     op: Operation, part: Slice, index: int, offset: int, right: int, nbytes: int, weight: int
-) -> None:
-    call = op.call
-    step = call.steps[index]
-    out = _address(part, step.out) + offset
-    if step.left.buffer == NONE:
-        op.weights[index] = weight
-        if out != right:
-            move_bytes(out, right, nbytes)
+) -> bool:
+    """On a device this only queues it, which is enough: later steps queue behind it."""
+    call, step = op.call, op.call.steps[index]
+    out, kernel, left, ours = address_of(part, step.out) + offset, 0, 0, 0
+    if step.left.buffer != NONE:
+        kernel, left = call.kernel, address_of(part, step.left) + offset
+        ours = weight_of(op, step.left)
+    op.weights[index] = ours + weight
+    if not nbytes or (not kernel and out == right):
+        return True
+    if call.device:
+        device, n = call.device, call.ranks
+        ticket = invoke(
+            device.command, device.address, kernel, out, left, right, nbytes, ours, weight, n
+        )
+        part.last_command = max(part.last_command, ticket)
+        return ticket != 0
+    if kernel:
+        invoke(kernel, out, left, right, nbytes, ours, weight, call.ranks)
     else:
-        left, left_weight = _address(part, step.left) + offset, _weight(op, step.left)
-        op.weights[index] = left_weight + weight
-        if nbytes:
-            invoke(call.kernel, out, left, right, nbytes, left_weight, weight, call.ranks)
+        move_bytes(out, right, nbytes)
+    return True
 
 
 @compiled
@@ -129,15 +173,11 @@ def _send(op: Operation, part: Slice, link: int) -> bool:
     call, cursor = op.call, part.cursors[link]
     index, done = cursor.sending, cursor.sent_bytes
     step = call.steps[index]
-    if not done:
-        granted = part.index < op.grants[link].received
-        if not (call.eager or (granted and step.ordinal < cursor.receipted + call.credit)):
-            return False
-        if not _is_ready(op, part, step):
-            return False
-    left = _length(op, part, step) - done
-    payload, weight = _address(part, step.right) + done, _weight(op, step.right)
-    taken = _post(op, call.links[link], Kind.DATA, part.index, weight, payload, left)
+    if not done and not (may_send(op, part, link, step) and is_ready(op, part, step)):
+        return False
+    left = length_of(op, part, step) - done
+    payload, weight = address_of(part, step.right) + done, weight_of(op, step.right)
+    taken = post(op, call.links[link], Kind.DATA, part.index, weight, payload, left, False)
     if taken == FULL:
         return False
     ticket = call.links[link].peer.lane.ticket
@@ -145,67 +185,5 @@ def _send(op: Operation, part: Slice, link: int) -> bool:
     cursor.sent_bytes += taken
     if taken == left:
         cursor.sending, cursor.sent_bytes = step.next, 0
-        _mark(part, index, cursor.ticket if done else ticket)
+        mark(part, index, cursor.ticket if done else ticket)
     return True
-
-
-@compiled
-def tell(op: Operation, link: int, kind: int, slice_index: int, value: int) -> bool:
-    """Send a message without a payload."""
-    return _post(op, op.call.links[link], kind, slice_index, value, 0, 0) != FULL
-
-
-@compiled
-def _post(
-    op: Operation, link: Link, kind: int, slice_index: int, value: int, payload: int, nbytes: int
-) -> int:
-    header, lane = view(Header, stack_words()), link.peer.lane
-    header.stream, header.number = op.stream.id, op.number
-    header.signature.fingerprint = op.call.signature.fingerprint
-    header.signature.nbytes = op.call.signature.nbytes
-    header.slice, header.kind, header.value = slice_index, kind, value
-    return invoke(lane.send, lane.address, header.address, payload, nbytes)
-
-
-@compiled
-def fail(engine: Engine, cause: int, peer: int, header: Header) -> None:
-    failure = engine.failure
-    if not failure.cause:
-        failure.peer = peer
-        if header:
-            move_bytes(failure.theirs.address, header.address, size_of(Header))
-        failure.cause = cause
-
-
-@compiled
-def _is_ready(op: Operation, part: Slice, step: Step) -> bool:
-    call = op.call
-    for need in range(step.first_need, step.end_need):
-        index = call.needs[need]
-        ticket = part.marks[index]
-        if ticket == NONE:
-            return False
-        if ticket and call.links[call.steps[index].link].peer.lane.released < ticket:
-            return False
-    return True
-
-
-@compiled
-def _mark(part: Slice, index: int, ticket: int) -> None:
-    part.marks[index] = ticket
-    part.steps_left -= 1
-
-
-@compiled
-def _length(op: Operation, part: Slice, step: Step) -> int:
-    return max(min(step.nbytes - part.index * op.call.segment, op.call.segment), 0)
-
-
-@compiled
-def _address(part: Slice, operand: Operand) -> int:
-    return words(part.address)[operand.buffer] + operand.offset
-
-
-@compiled
-def _weight(op: Operation, operand: Operand) -> int:
-    return 1 if operand.writer == NONE else op.weights[operand.writer]

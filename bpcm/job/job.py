@@ -7,10 +7,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
@@ -21,12 +22,14 @@ from bpcm.daemon.client import DaemonClient
 from bpcm.engine.runner import Runner
 from bpcm.errors import BpcmError, ConfigError, NetworkError, StartupError, name_ranks
 from bpcm.job.health import Health
+from bpcm.job.network import Network
+from bpcm.job.rail_watch import RailWatch
 from bpcm.plan.program import Layout
 from bpcm_transport.lane import Transport, TransportError
 from bpcm_transport.shm.transport import SharedMemory
 
 if TYPE_CHECKING:
-    from bpcm.job.network import Network
+    from bpcm.job.group import Group
 
 _open_jobs: list["Job"] = []
 
@@ -37,9 +40,11 @@ class Job:
         self.rank, self.config = rendezvous.rank, config
         self.network: Network | None = None
         self.daemon = DaemonClient(config)
-        #: Why it can no longer be used, and what to call when that comes about.
+        #: Why it can no longer be used.
         self.ended: str | None = None
-        self.on_end: list[Callable[[], None]] = []
+        self.groups: WeakSet[Group] = WeakSet()
+        #: Threads that run operations of their own, which closing must wait for.
+        self.errands: list[threading.Thread] = []
         self._connecting = threading.Lock()
         with ExitStack() as parts:
             self.health = health = Health(self.rank)
@@ -78,14 +83,16 @@ class Job:
         )
         given = self.daemon.ask(request, protocol.Registered)
         parts.callback(self.daemon.ask, protocol.Deregister(job.job, self.rank), protocol.Done)
+        #: Closed after the engine has stopped and the rails have let go of their memory.
+        self.resources = parts.enter_context(ExitStack())
         transports: list[Transport] = []
         if spans_nodes:
-            from bpcm.job.network import Network
-
             if given.on_management and not self.config.management_fallback:
                 raise ConfigError("there is no spare interface, and management_fallback is off")
-            self.network = Network(self.rank, job, given, self.daemon)
-            parts.callback(self.network.striping.close)
+            self.network = Network(
+                self.rank, job, self.config, given, self.daemon, self.runner.wake
+            )
+            parts.callback(self.network.close)
             transports.append(self.network.striping.state)
         card = self.network.card if self.network else Card(this_machine(), [])
         self._channel.run(self._channel.member.join(card))
@@ -93,12 +100,21 @@ class Job:
         doorbell, timeout = self.runner.state.doorbell, self.config.startup_timeout
         self.shm = SharedMemory(job.job, job.secret, self.rank, local_ranks, doorbell, timeout)
         parts.callback(self.shm.close)
-        self.health.on_failure.append(self.shm.abort)
         for lane in self.shm.lanes.values():
             self.runner.add_peer(lane)
         transports += [self.shm.state] if self.shm.lanes else []
         self.runner.begin(transports, len(local_ranks))
         parts.callback(self.runner.end)
+        if self.network:
+            parts.callback(lambda: self._channel.run(self._watch_rails(False)))
+            self._channel.run(self._watch_rails(True))
+
+    async def _watch_rails(self, on: bool) -> None:
+        """On the control thread, so that it is not in the middle of doing so."""
+        assert self.network
+        watch = RailWatch(self.network, self._channel.member.send)
+        self.health.on_tick = watch.tick if on else lambda: None
+        self.health.on_detour = watch.on_detour if on else lambda _: None
 
     def connect(self, ranks: Iterable[int]) -> None:
         """Make sure that there is a lane to each."""
@@ -123,7 +139,10 @@ class Job:
     def close(self, finish_work: bool = True) -> None:
         if self.ended:
             return
+        while finish_work and self.errands:
+            self.errands.pop().join()
         self._end("the communicator is closed")
+        self.health.leaving = True
         _open_jobs.remove(self)
         self._exit_hook.cancel()
         with self._parts:
@@ -156,12 +175,12 @@ class Job:
             time.sleep(min(0.001 + waited / 4, 0.2))
 
     def _leave(self) -> None:
-        self._channel.close({key: stream.submitted for key, stream in self.runner.streams.items()})
+        self._channel.close(self.health.called())
 
     def _end(self, reason: str) -> None:
         self.ended = reason
-        for action in self.on_end:
-            action()
+        for group in list(self.groups):
+            group.call.cache_clear()  # so that every call comes by `require_open`
 
 
 def _close_all() -> None:

@@ -1,59 +1,142 @@
 """A rank's rails, and its lanes to other nodes. A lane is made when a plan first needs it."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+from bpcm.config import Config
 from bpcm.control.channel import this_machine
 from bpcm.control.protocol import Card, Invitation, RailCard
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
-from bpcm.errors import NetworkError
+from bpcm.errors import ConfigError, NetworkError
 from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
+from bpcm_transport.ucx import library, verbs
 from bpcm_transport.ucx.rail import UcxRailDriver
+
+log = logging.getLogger("bpcm")
 
 
 class Network:
     def __init__(
-        self, rank: int, job: Invitation, given: protocol.Registered, daemon: DaemonClient
+        self,
+        rank: int,
+        job: Invitation,
+        config: Config,
+        given: protocol.Registered,
+        daemon: DaemonClient,
+        wake: Callable[[], None],
     ) -> None:
-        self._rank, self._job, self._daemon = rank, job, daemon
-        if given.on_management and job.node_of.index(job.node_of[rank]) == rank:
-            logging.getLogger("bpcm").warning(
-                "%s has no spare network interface, so its data takes the management network, %s",
-                job.describe(rank),
-                ", ".join(rail.name for rail in given.rails),
+        self.rank, self.job, self.config, self.wake = rank, job, config, wake
+        self._daemon, self._health = daemon, given.health
+        #: One rank speaks for its node.
+        self.is_spokesman = job.node_of.index(job.node_of[rank]) == rank
+        if given.on_management:
+            names = ", ".join(rail.name for rail in given.rails)
+            self._warn(
+                f"has no spare network interface, so its data takes the management network, {names}"
             )
-        with ExitStack() as on_failure:
-            drivers = {}
-            for rail in given.rails:
-                drivers[rail.name] = UcxRailDriver(rail.name)
-                on_failure.callback(drivers[rail.name].close)
-            key = int.from_bytes(job.secret[:8], signed=True)
-            self.striping = Striping(key, rank, len(job.node_of), drivers)
-            on_failure.pop_all()
-        rails = [
-            RailCard(rail.name, rail.address, drivers[rail.name].address) for rail in given.rails
-        ]
-        self.card = Card(this_machine(), rails)
+        for name, health in given.health.items():
+            if not health.up:
+                self._warn(f"has a rail that the last job found dead: {name}")
+        self._verbs_devices = self._find_verbs_devices(given.rails)
+        self.striping = Striping(
+            int.from_bytes(job.secret[:8], signed=True), rank, len(job.node_of)
+        )
+        try:
+            self.card = Card(this_machine(), [self.open_rail(rail) for rail in given.rails])
+        except BaseException:
+            self.striping.close()
+            raise
+
+    def open_rail(self, rail: protocol.RailInfo) -> RailCard:
+        if rail.name not in self.striping.rails:
+            devices = self._verbs_devices
+            self.striping.add_rail(
+                rail.name, UcxRailDriver(rail.name, devices.get(rail.name), bool(devices))
+            )
+        driver = self.striping.rails[rail.name]
+        return RailCard(rail.name, rail.address, driver.transport, driver.address)
 
     def make_lane(self, peer: int, card: Card) -> StripedLane:
-        ours_first = self._rank < peer
+        ours_first = self.rank < peer
         sides = (self.card, card) if ours_first else (card, self.card)
         first, second = ([protocol.RailInfo(r.name, r.address) for r in s.rails] for s in sides)
         question = protocol.FindRoutes(first, second, card.machine == self.card.machine)
         pairs = self._daemon.ask(question, protocol.Routes).pairs
-        if not pairs:
+        ends = [
+            (self.card.rails[i], card.rails[j])
+            for i, j in (p if ours_first else p[::-1] for p in pairs)
+        ]
+        us, them = (
+            f"{self.job.describe(self.rank)} ({_listed(self.card)})",
+            f"{self.job.describe(peer)} ({_listed(card)})",
+        )
+        if not ends:
+            raise NetworkError(f"no rail of {us} can reach {them}")
+        if any(ours.transport != theirs.transport for ours, theirs in ends):
             raise NetworkError(
-                f"no rail of {self._job.describe(self._rank)} ({_listed(self.card)}) can reach "
-                f"{self._job.describe(peer)} ({_listed(card)})"
+                f"{us} and {them} differ in transport; set rdma = false to use TCP on both"
             )
+        unknown = protocol.RailHealth(True)
         routes = [
-            Route(self.card.rails[ours].name, card.rails[theirs].remote)
-            for ours, theirs in (pair if ours_first else pair[::-1] for pair in pairs)
+            Route(ours.name, theirs.remote, self._health.get(ours.name, unknown).bytes_per_second)
+            for ours, theirs in ends
         ]
         return self.striping.make_lane(peer, routes)
 
+    def rails_other_than(self, names: Sequence[str]) -> int:
+        return sum(
+            rail.state.bit for name, rail in self.striping.rails.items() if name not in names
+        )
+
+    def tell_daemon(self) -> None:
+        paths = self.striping.report()
+        health = {}
+        # Only a rail that is down towards a peer that others reach is itself to blame.
+        reached = {path.peer for path in paths if path.up}
+        for rail in self.card.rails:
+            if own := [path for path in paths if path.rail == rail.name and path.peer in reached]:
+                rate = max(min(path.bytes_per_second or 0, 1e12) for path in own)
+                health[rail.name] = protocol.RailHealth(
+                    any(p.up for p in own), rate if rate >= 1e3 else None
+                )
+        with suppress(ConfigError):  # an interface may have been removed
+            self._daemon.ask(protocol.ReportRails(health), protocol.Done)
+
+    def close(self) -> None:
+        self.tell_daemon()
+        self.striping.close()
+
+    def _find_verbs_devices(self, rails: Sequence[protocol.RailInfo]) -> dict[str, str]:
+        found = {
+            rail.name: device
+            for rail in rails
+            if self.config.rdma and (device := verbs.verbs_device(rail.name))
+        }
+        if not found:
+            return {}
+        if folder := verbs.rdma_ucx(self.config.ucx):
+            library.prefer(folder)
+        lack = "no UCX 1.21 or later with RDMA modules"
+        if self.config.ucx and not folder:
+            raise ConfigError(f"ucx = {self.config.ucx!r}: there is {lack} under it")
+        if not library.has_rdma():
+            self._warn(
+                f"uses TCP on {', '.join(found)}, which can do RDMA, because {lack} was found "
+                "(PyPI's has none). Install one, such as conda-forge's, and set BPCM_UCX to its "
+                "prefix; or set rdma = false."
+            )
+            return {}
+        if problem := verbs.memlock_problem():
+            raise ConfigError(problem)
+        return found
+
+    def _warn(self, text: str) -> None:
+        if self.is_spokesman:
+            log.warning("%s %s", self.job.describe(self.rank), text)
+
 
 def _listed(card: Card) -> str:
-    return ", ".join(f"{rail.name} {rail.address}" for rail in card.rails) or "it has none"
+    return ", ".join(f"{r.name} {r.address} by {r.transport}" for r in card.rails) or "it has none"

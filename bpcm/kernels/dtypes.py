@@ -17,6 +17,7 @@ class Dtype(NamedTuple):
     ops: tuple[str, ...]
 
 
+COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
 #: A dtype's position is its code on the wire, so new ones go at the end.

@@ -12,19 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from bpcm.kernels.dtypes import DTYPES
+from bpcm.kernels.dtypes import COMPLEX_PARTS, DTYPES
 from bpcm.kernels.elements import accessors
 from bpcm_transport.native.jit import callback, inlined
-
-_COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 @functools.cache
 def kernel(dtype: str, op: str) -> int:
     """The address of the compiled kernel."""
-    if dtype in _COMPLEX_PARTS and op != "prod":
-        return kernel(_COMPLEX_PARTS[dtype], op)
-    if dtype in _COMPLEX_PARTS:
+    if dtype in COMPLEX_PARTS and op != "prod":
+        return kernel(COMPLEX_PARTS[dtype], op)
+    if dtype in COMPLEX_PARTS:
         loop = _complex_product(dtype)
     elif op == "avg":
         loop = _integer_average(dtype) if "int" in dtype else _float_average(dtype)
@@ -135,7 +133,7 @@ def _integer_average(dtype: str) -> Callable[..., None]:
 
 
 def _complex_product(dtype: str) -> Callable[..., None]:
-    (load, store), itemsize = accessors(_COMPLEX_PARTS[dtype]), DTYPES[dtype].itemsize
+    (load, store), itemsize = accessors(COMPLEX_PARTS[dtype]), DTYPES[dtype].itemsize
 
     def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
         for i in range(nbytes // itemsize):

@@ -80,7 +80,7 @@ def compile_plan(program: Program, widest: int) -> Plan:
             writers[key] = len(rows)
         return chunk.buffer, unit
 
-    for index, (_, peer, out, left, right) in enumerate(program.actions):
+    for index, (_, peer, out, left, right, _) in enumerate(program.actions):
         shape = out or right
         assert shape
         total = (shape.stop - shape.start) * units // shape.scale

@@ -58,5 +58,5 @@ class Workload:
 
     @property
     def all_to_all_crossing(self) -> float:
-        """`crossing` where every rank sends equally to every other."""
-        return self.per_node * (self.size - self.per_node) / max(self.size - 1, 1)
+        """`crossing` where every rank sends equally to every other, which also crowds switches."""
+        return 1.1 * self.per_node * (self.size - self.per_node) / max(self.size - 1, 1)

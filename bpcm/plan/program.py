@@ -1,6 +1,8 @@
 """What an algorithm is written against. Its calls move nothing; they record one rank's steps."""
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,6 +93,12 @@ class Action(NamedTuple):
     out: Chunk | None
     left: Chunk | None
     right: Chunk | None
+    line: tuple[str, int]
+
+    @property
+    def place(self) -> str:
+        """Where the algorithm asked for it."""
+        return f"{os.path.basename(self.line[0])} line {self.line[1]}"
 
 
 class Program:
@@ -177,7 +185,9 @@ class Program:
         for other in (left, right):
             if other and other is not first and not _same_shape(first, other):
                 raise self._refusal(f"the chunks of {name} differ in size or in place in a block")
-        self.actions.append(Action(name, peer, out, left, right))
+        caller = sys._getframe(2)
+        line = caller.f_code.co_filename, caller.f_lineno
+        self.actions.append(Action(name, peer, out, left, right, line))
 
     def _refusal(self, problem: str) -> ConfigError:
         return ConfigError(f"step {len(self.actions)} of rank {self.rank}: {problem}")

@@ -1,6 +1,7 @@
 """Where algorithms register, and how one is chosen."""
 
 import functools
+import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -31,6 +32,10 @@ class Algorithm:
             cause = error if isinstance(error, BpcmError) else repr(error)
             raise ConfigError(f"{self} fails on {layout.size} ranks: {cause}") from error
         return program
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.body.__module__.startswith("bpcm_plugins.")
 
     def __str__(self) -> str:
         return f"{self.collective.name} algorithm {self.name!r}"
@@ -66,6 +71,16 @@ def estimates(collective: str, workload: Workload) -> list[tuple[float, Algorith
     offers = ((a.cost(workload), a) for a in algorithms(collective).values() if a.cost)
     usable = [(seconds, offer) for seconds, offer in offers if seconds is not None]
     return sorted(usable, key=lambda entry: (entry[0], entry[1].name))
+
+
+@functools.cache
+def load_file(path: str) -> None:
+    """Run a Python file, so that its algorithms register."""
+    _load_entry_points()
+    try:
+        runpy.run_path(path, run_name=path)
+    except Exception as error:
+        raise ConfigError(f"plug-in {path} does not load: {error}") from error
 
 
 @functools.cache

@@ -15,7 +15,9 @@ from bpcm.control.rendezvous import StoreRendezvous
 from bpcm.engine.work import Work
 from bpcm.errors import ArgumentError, StartupError
 from bpcm.startup import join
-from bpcm.torch.futures import future_of
+from bpcm.torch.backend import BpcmGroup
+from bpcm.torch.futures import Completion
+from bpcm.torch.sparse import allreduce_sparse
 
 #: Models over one process group share its communicator, as they would the group itself.
 _shared: "weakref.WeakKeyDictionary[Any, Communicator]" = weakref.WeakKeyDictionary()
@@ -53,16 +55,18 @@ def register(ddp: DistributedDataParallel, **settings: Any) -> HookState:
 
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients = bucket.buffer()
-    _share_with_local_peers(state.comm, gradients)
-    work = state.comm.allreduce(gradients, "avg", async_op=True)
-    assert work
-    state.in_flight.append(work)
-    future = future_of(work, gradients)
+    work = None
+    if gradients.is_sparse:
+        allreduce_sparse(state.comm, gradients, "avg")
+    else:
+        _share_with_local_peers(state.comm, gradients)
+        state.in_flight.append(work := state.comm.allreduce(gradients, "avg", async_op=True))
+    future = Completion(work, gradients, gradients.device, may_block=False).future
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.
         in_flight, state.in_flight = state.in_flight, []
-        for work in in_flight:
-            work.wait()
+        for each in in_flight:
+            each.wait()
     return future
 
 
@@ -80,6 +84,8 @@ def _communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any])
         raise StartupError("call torch.distributed.init_process_group before registering the hook")
     group = group or dist.group.WORLD
     assert group
+    if isinstance(group, BpcmGroup) and not settings:
+        return group.comm
     if not settings and group in _shared and not _shared[group].closed:
         return _shared[group]
     comm = join(StoreRendezvous(group.get_group_store(), group.rank(), group.size()), **settings)

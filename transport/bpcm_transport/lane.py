@@ -5,6 +5,8 @@ which the transport does not read, and a payload. Fields marked "callback" hold 
 compiled function; only the thread that drives the engine calls them.
 """
 
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import move_bytes
 from bpcm_transport.native.structs import Atomic, Struct
 
 HEADER_BYTES = 56
@@ -14,17 +16,27 @@ GRAIN = 64
 FULL = -1
 
 
+class Loan(Struct):
+    """A received payload that stays where it is for as long as it has holders."""
+
+    holders: int
+    on_device: int
+
+
 class Lane(Struct):
     peer: int
     #: callback (lane, header, payload, nbytes) -> bytes taken, or FULL. As with a socket it may
     #: take only the first part, which arrives as a message of its own.
     send: int
+    #: Read by `send`: whether the payload is in GPU memory, and the rails to keep off, a bit each.
+    from_device: int
+    shunned_rails: int
     #: Set by `send`: 0 if the payload was copied; else the payload must stay as it is until
     #: `released` has reached this number.
     ticket: int
     released: int
-    #: callback (receiver, header, payload, nbytes) -> whether it took the message. The payload is
-    #: valid only during the call. A message that was not taken is offered again.
+    #: callback (receiver, header, payload, nbytes, loan) -> whether it took the message. Without
+    #: a loan the payload is valid only during the call. A message not taken is offered again.
     deliver: int
     receiver: int
     #: Whether a message that was not taken waits where it is, at no cost.
@@ -37,11 +49,30 @@ class Transport(Struct):
     #: callback (transport) -> nanoseconds that the caller may now sleep, provided that it wakes
     #: when its doorbell rings or `descriptor` is readable.
     arm: int
+    #: callback (transport). The engine has failed: from now on nothing may read or write the
+    #: program's arrays, or must know not to trust what it reads.
+    abort: int
     #: -1 if there is none. A transport that has one needs polling even while no operation runs.
     descriptor: int
     #: 1 + the rank of a peer whose last payload cannot be trusted.
     spoiled_by: Atomic
     next: "Transport"
+
+
+@compiled
+def keep(room: int, payload: int, nbytes: int, loan: Loan) -> int:
+    """Where the payload will stay: in place until `give_back` if it is on loan, else in `room`."""
+    if loan:
+        loan.holders += 1
+        return payload
+    move_bytes(room, payload, nbytes)
+    return room
+
+
+@compiled
+def give_back(loan: Loan) -> None:
+    if loan:
+        loan.holders -= 1
 
 
 class TransportError(Exception):

@@ -6,17 +6,26 @@ which delays acknowledgements, does not make a path look slow.
 
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.system import MICROSECOND, MILLISECOND
-from bpcm_transport.network.layout import LARGEST_FRAGMENT, Packet, Path, Stopwatch, StripedLane
+from bpcm_transport.native.system import FOREVER, MICROSECOND, MILLISECOND
+from bpcm_transport.network.layout import (
+    FRAGMENT_HEAD_BYTES,
+    LARGEST_FRAGMENT,
+    Packet,
+    Path,
+    Stopwatch,
+    StripedLane,
+)
 
 FIRST_RATE = 0.125  # 1 Gbit/s
+#: A guessed rate counts as if it had been measured for this long.
+FIRST_GUESS_WEIGHT = 2 * MILLISECOND
 #: Smaller packets measure latency, not rate.
 TIMED_FROM = 4096
 #: The rate is that of about this much of the path's latest busy time.
 MEMORY = 30 * MILLISECOND
 #: A fragment occupies its path for about this long, which bounds how unevenly the paths finish.
 QUANTUM = 500 * MICROSECOND
-SMALLEST_FRAGMENT = 16 * 1024
+SMALLEST_FRAGMENT = 8 * 1024
 #: How far ahead a path is filled: enough to bridge a thread's being descheduled.
 QUEUE = 2 * MILLISECOND
 #: Clocks may drift apart by one part in this many.
@@ -26,13 +35,19 @@ DRIFT = 2048
 @compiled
 def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
     """Its index, or -1 if none is up."""
-    best, best_finish = -1, 0.0
+    best, best_finish = -1, 0
     for index in range(lane.path_count):
         path = lane.paths[index]
-        if path.up:
+        if path.up and not (path.standby and lane.paths_up):
             finish = max(path.forecast.free_at - time, 0)
             if nbytes >= TIMED_FROM:
                 finish += int(fragment_bytes(lane, path, nbytes) / path.forecast.rate)
+            else:
+                finish += int((nbytes + FRAGMENT_HEAD_BYTES) / path.forecast.rate)
+            if path.sent > path.landed and time - path.silent_since > 2 * QUEUE + finish:
+                finish = time - path.silent_since  # it is late, and may be as late again
+            if path.rail.bit & lane.shunned_rails:
+                finish += FOREVER
             if best < 0 or finish < best_finish:
                 best, best_finish = index, finish
     return best
@@ -55,6 +70,10 @@ def is_full(path: Path, time: int) -> bool:
 
 @compiled
 def note_sent(path: Path, nbytes: int, time: int) -> None:
+    if path.sent == path.landed:
+        path.silent_since = time
+    if nbytes >= TIMED_FROM:
+        path.forecast.last_timed_send = time
     path.sent += nbytes
     path.forecast.free_at = max(path.forecast.free_at, time) + int(nbytes / path.forecast.rate)
 
@@ -84,3 +103,10 @@ def note_landing(path: Path, packet: Packet) -> None:
         forecast.timed_bytes, forecast.timed_ns = packet.timed_bytes, packet.timed_ns
     path.landed = packet.landed
     forecast.free_at = packet.landed_at + int((path.sent - path.landed) / forecast.rate)
+
+
+@compiled
+def forget_some(path: Path) -> None:
+    """Let the next packet raise the rate by up to twice, however much was measured before."""
+    path.forecast.recent_bytes = SMALLEST_FRAGMENT
+    path.forecast.recent_ns = SMALLEST_FRAGMENT / path.forecast.rate

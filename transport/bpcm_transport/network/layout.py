@@ -5,32 +5,43 @@ is given to one path. Fragments are numbered along the lane, whichever path take
 receiver can put them in order and drop repeats.
 """
 
-from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
+from enum import IntEnum
+
+from bpcm_transport.lane import HEADER_BYTES, Lane, Loan, Transport
 from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 
 #: A lane has at most this many fragments, and this many bytes, that are not yet delivered.
 WINDOW_FRAGMENTS = 512
 WINDOW_BYTES = 8 * 1024 * 1024
 LARGEST_FRAGMENT = 256 * 1024
+#: In place of a size: the head of a packet came, but its payload could not be fetched.
+LOST = -1
+
+
+class Sent(IntEnum):
+    BROKEN = 0  # the endpoint is of no more use
+    COPIED = 1
+    BORROWED = 2  # the payload may be read until the packet has landed
 
 
 class Rail(Struct):
-    """One network interface. It delivers packets whole, and in order for each endpoint."""
+    """One network interface. An endpoint delivers whole packets, or fails."""
 
     #: callback (rail, address) -> an endpoint, or 0. It does not block.
     connect: int
     #: callback (rail, endpoint). Afterwards the rail reads no payload sent through the endpoint.
     disconnect: int
-    #: callback (rail, endpoint, head, head bytes, payload, payload bytes) -> whether it was
-    #: accepted. The head is copied; the payload is not.
+    #: callback (rail, endpoint, head, head bytes, payload, payload bytes, whether that is in GPU
+    #: memory) -> a `Sent`. The head is copied.
     send: int
     #: callback (rail) -> whether anything happened. Calls `arrive` for each packet.
     poll: int
     #: callback (rail) -> whether its descriptor will now show the next event.
     arm: int
-    #: callback (network, head, head bytes, payload, payload bytes)
+    #: callback (network, head, head bytes, payload, payload bytes, loan)
     arrive: int
     network: int
+    bit: int
 
 
 class Packet(Struct):
@@ -39,7 +50,7 @@ class Packet(Struct):
     job: int
     source: int
     path: int
-    #: The fragment's number, or -1 in a bare acknowledgement.
+    #: The fragment's number; negative if it carries none.
     number: int
     urgent: int  # asks to be acknowledged at once
     #: Bytes that the sender has given to this path, up to and with this packet.
@@ -50,6 +61,8 @@ class Packet(Struct):
     #: `offset` of the last packet that came the other way on this path, and when it came.
     landed: int
     landed_at: int
+    #: How many payloads it has lost. A rise tells the sender to give the path up.
+    losses: int
     #: Running totals of bytes that came the other way, and of the time the path took for them.
     timed_bytes: int
     timed_ns: int
@@ -69,6 +82,7 @@ class Forecast(Struct):
     recent_ns: float
     timed_bytes: int
     timed_ns: int
+    last_timed_send: int
 
 
 class Stopwatch(Struct):
@@ -86,17 +100,33 @@ class Path(Struct):
     rail: Rail
     remote: int  # the far rail's address
     endpoint: int
+    #: It is used only while no other path is up.
+    standby: int
     up: Atomic
-    next_probe_at: int
-    probe_interval: int
     sent: int
     landed: int
     forecast: Inline[Forecast]
     received: int
+    losses: int
+    their_losses: int
     stopwatch: Inline[Stopwatch]
     #: When what has come in must be acknowledged; 0 if nothing is owed.
     ack_at: int
     payload_bytes_sent: int
+
+    #: Since when packets have been out with no word of them.
+    silent_since: int
+    #: How often the peer has been heard from in that time, and when that was last counted.
+    strikes: int
+    struck_at: int
+    broken: int
+    connected_at: int
+    next_probe_at: int
+    probe_interval: int
+    failures: Atomic
+    failed_at: int
+    #: After a failure it rests this long, however well it answers.
+    rest: int
 
 
 class Fragment(Struct):
@@ -105,7 +135,20 @@ class Fragment(Struct):
     payload: int
     nbytes: int
     copied: int
+    on_device: int
+    #: The path that it was last given to; -1 if that has failed.
     path: int
+    #: If the path borrowed the payload: the path's `sent` just after; else 0.
+    borrowed_until: int
+    resent: int
+
+
+class Early(Struct):
+    """A fragment that came before its turn. The header follows, then any copy of the payload."""
+
+    payload: int
+    nbytes: int
+    loan: Loan
 
 
 FRAGMENT_BYTES = Fragment.SIZE + HEADER_BYTES
@@ -114,11 +157,22 @@ FRAGMENT_BYTES = Fragment.SIZE + HEADER_BYTES
 class StripedLane(Lane):
     network: "Network"
     paths: Array[Path]
-    path_count: int
+    path_count: Atomic
+    paths_up: int  # not counting one on standby
     #: WINDOW_FRAGMENTS of FRAGMENT_BYTES each, by number.
     outgoing: int
     sent: int
+    acknowledged: int
     undelivered_bytes: int
+    #: Some fragments have lost their path.
+    has_orphans: int
+    #: When the peer last answered on any path; and when it was last found, by other means, to be
+    #: running although no path had answered for long.
+    heard_at: Atomic
+    vouched_at: Atomic
+    #: Since when it has wanted an answer and had none on any path; else 0.
+    unanswered_since: Atomic
+    next_query_at: int
     #: Fragments that came before their turn, by number.
     early: Array[int]
     early_count: int
@@ -134,10 +188,14 @@ class Network(Transport):
     rank: int
     size: int
     rails: Array[int]
-    rail_count: int
+    rail_count: Atomic
     #: By rank; null until the first operation with that peer.
     lanes: Array[int]
     #: Lanes that were added and are not yet listed.
     new_lanes: Atomic
     listed: StripedLane
     next_timer: int
+    #: By rank: whether a path of the lane is down, or its peer is overdue.
+    troubled: Array[int]
+    #: What is sent to measure a path that gets no fragments.
+    padding: int

@@ -1,28 +1,31 @@
 """Takes packets from the rails and delivers their fragments once each, in order."""
 
-from bpcm_transport.lane import HEADER_BYTES
+from bpcm_transport.lane import HEADER_BYTES, Loan, give_back, keep
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import WORD, invoke, move_bytes
-from bpcm_transport.native.structs import size_of, view, words
+from bpcm_transport.native.primitives import invoke, move_bytes
+from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now
+from bpcm_transport.network.failover import note_answer
 from bpcm_transport.network.forecast import note_arrival, note_landing
 from bpcm_transport.network.layout import (
     FRAGMENT_HEAD_BYTES,
     LARGEST_FRAGMENT,
+    LOST,
     WINDOW_FRAGMENTS,
+    Early,
     Network,
     Packet,
     Path,
     StripedLane,
 )
-from bpcm_transport.network.sending import release
+from bpcm_transport.network.sending import list_for_tending, release
 
 #: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
 ACK_DELAY = 5 * MILLISECOND
 ACK_EVERY = WINDOW_FRAGMENTS // 8
 
 
-def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int) -> int:
+def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, loan: int) -> int:
     network, packet = view(Network, address), view(Packet, head)
     if head_bytes < size_of(Packet) or packet.job != network.job:
         return 0
@@ -34,35 +37,44 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int) 
         return 0
 
     path, time = lane.paths[packet.path], now()
+    list_for_tending(lane)
+    if nbytes == LOST:
+        path.losses, path.ack_at = path.losses + 1, time
+        return 0
+    if packet.losses > path.their_losses:
+        path.their_losses, path.broken = packet.losses, True
     note_arrival(path.stopwatch, packet, nbytes, time)
     path.received = max(path.received, packet.offset)
     if path.landed < packet.landed <= path.sent:
         note_landing(path, packet)
-        path.up = True
-    release(lane, packet.delivered)
+        note_answer(lane, path, time)
+    lane.acknowledged = max(lane.acknowledged, min(packet.delivered, lane.sent))
+    release(lane)
     if packet.urgent:
         path.ack_at = time
     if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= LARGEST_FRAGMENT:
         _owe_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
-        _take(lane, packet.number, head + size_of(Packet), payload, nbytes)
-    list_for_tending(lane)
+        _take(lane, packet.number, head + size_of(Packet), payload, nbytes, view(Loan, loan))
     return 0
 
 
 @compiled
-def _take(lane: StripedLane, number: int, header: int, payload: int, nbytes: int) -> None:
+def _take(
+    lane: StripedLane, number: int, header: int, payload: int, nbytes: int, loan: Loan
+) -> None:
     place = number % WINDOW_FRAGMENTS
     if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.early[place]:
         return
-    if number == lane.delivered and invoke(lane.deliver, lane.receiver, header, payload, nbytes):
+    in_turn = number == lane.delivered
+    if in_turn and invoke(lane.deliver, lane.receiver, header, payload, nbytes, loan.address):
         lane.delivered += 1
         deliver_early(lane)
         return
-    copy = malloc(WORD + HEADER_BYTES + nbytes)
-    words(copy)[0] = nbytes
-    move_bytes(copy + WORD, header, HEADER_BYTES)
-    move_bytes(copy + WORD + HEADER_BYTES, payload, nbytes)
-    lane.early[place] = copy
+    early = view(Early, malloc(size_of(Early) + HEADER_BYTES + (0 if loan else nbytes)))
+    move_bytes(early.address + size_of(Early), header, HEADER_BYTES)
+    early.nbytes, early.loan = nbytes, loan
+    early.payload = keep(early.address + size_of(Early) + HEADER_BYTES, payload, nbytes, loan)
+    lane.early[place] = early.address
     lane.early_count += 1
 
 
@@ -71,11 +83,14 @@ def deliver_early(lane: StripedLane) -> bool:
     """Deliver the kept fragments whose turn has come."""
     before = lane.delivered
     while lane.early[lane.delivered % WINDOW_FRAGMENTS]:
-        copy = lane.early[lane.delivered % WINDOW_FRAGMENTS]
-        header = copy + WORD
-        if not invoke(lane.deliver, lane.receiver, header, header + HEADER_BYTES, words(copy)[0]):
+        early = view(Early, lane.early[lane.delivered % WINDOW_FRAGMENTS])
+        header, loan = early.address + size_of(Early), early.loan
+        if not invoke(
+            lane.deliver, lane.receiver, header, early.payload, early.nbytes, loan.address
+        ):
             break
-        free(copy)
+        give_back(loan)
+        free(early.address)
         lane.early[lane.delivered % WINDOW_FRAGMENTS] = 0
         lane.early_count -= 1
         lane.delivered += 1
@@ -92,10 +107,3 @@ def deliver_early(lane: StripedLane) -> bool:
 @compiled
 def _owe_ack(path: Path, due: int) -> None:
     path.ack_at = min(path.ack_at, due) if path.ack_at else due
-
-
-@compiled
-def list_for_tending(lane: StripedLane) -> None:
-    if not lane.listed:
-        lane.listed, lane.next_listed = True, lane.network.listed
-        lane.network.listed = lane

@@ -4,9 +4,12 @@ from bpcm_transport.lane import FULL, HEADER_BYTES
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
-from bpcm_transport.native.system import free, malloc, now
+from bpcm_transport.native.system import MILLISECOND, free, malloc, now
 from bpcm_transport.network.forecast import (
+    QUEUE,
+    SMALLEST_FRAGMENT,
     TIMED_FROM,
+    forget_some,
     fragment_bytes,
     is_full,
     note_sent,
@@ -19,12 +22,15 @@ from bpcm_transport.network.layout import (
     WINDOW_FRAGMENTS,
     Fragment,
     Packet,
+    Sent,
     StripedLane,
 )
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
-ACKNOWLEDGEMENT = -1
+UNUSED = 50 * MILLISECOND
+#: In place of a fragment's number.
+ACKNOWLEDGEMENT, PADDING = -1, -2
 
 
 def send(address: int, header: int, payload: int, nbytes: int) -> int:
@@ -41,52 +47,108 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
 
     fragment = fragment_at(lane, lane.sent)
     move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    fragment.payload, fragment.nbytes, fragment.copied = payload, nbytes, nbytes <= COPY_UP_TO
+    fragment.payload, fragment.nbytes, fragment.resent = payload, nbytes, False
+    fragment.on_device = lane.from_device
+    fragment.copied = nbytes <= COPY_UP_TO and not lane.from_device
     if fragment.copied:
         fragment.payload = malloc(nbytes)
         move_bytes(fragment.payload, payload, nbytes)
     lane.sent += 1
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
-    transmit(lane, index, lane.sent - 1, nbytes >= TIMED_FROM, time)
+    transmit(lane, index, lane.sent - 1, nbytes >= TIMED_FROM or not fragment.copied, time)
+    if nbytes >= TIMED_FROM and lane.path_count > 1:
+        _measure_if_unused(lane, lane.sent % lane.path_count, index, time)
     return nbytes
 
 
 @compiled
-def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int) -> None:
-    """Send a fragment, or a bare acknowledgement, on one path."""
+def _measure_if_unused(lane: StripedLane, index: int, chosen: int, time: int) -> None:
+    """A path that is too slow to be chosen would otherwise never be seen to recover."""
     path = lane.paths[index]
+    if (
+        path.up
+        and not (path.standby or path.rail.bit & lane.shunned_rails)
+        and path.sent == path.landed
+        and time - path.forecast.last_timed_send > UNUSED
+        and SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
+        and index != chosen
+    ):
+        forget_some(path)
+        transmit(lane, index, PADDING, True, time)
+
+
+@compiled
+def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int) -> None:
+    """Send a fragment, an acknowledgement or padding on one path."""
+    path, fragment = lane.paths[index], fragment_at(lane, number)
     packet = view(Packet, stack_words())
-    head_bytes, payload, nbytes = size_of(Packet), 0, 0
-    if number != ACKNOWLEDGEMENT:
-        fragment = fragment_at(lane, number)
-        fragment.path = index
+    head_bytes, payload, nbytes = size_of(Packet), lane.network.padding, 0
+    if number >= 0:
         move_bytes(packet.address + head_bytes, fragment.address + size_of(Fragment), HEADER_BYTES)
         head_bytes, payload, nbytes = FRAGMENT_HEAD_BYTES, fragment.payload, fragment.nbytes
         path.payload_bytes_sent += nbytes
-    if number != ACKNOWLEDGEMENT or urgent:
+    elif number == PADDING:
+        nbytes = SMALLEST_FRAGMENT
+    if number >= 0 or urgent:
         note_sent(path, head_bytes + nbytes, time)
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
     packet.number, packet.urgent = number, urgent
     packet.offset, packet.sent_at = path.sent, time
     packet.delivered, packet.landed = lane.delivered, path.received
+    packet.losses = path.losses
     watch = path.stopwatch
     packet.landed_at = watch.last_arrival - watch.skew
     packet.timed_bytes, packet.timed_ns = watch.timed_bytes, watch.timed_ns
     path.ack_at = 0
+
+    rail, outcome = path.rail, Sent.BROKEN.value
     if path.endpoint:
-        rail = path.rail
-        invoke(rail.send, rail.address, path.endpoint, packet.address, head_bytes, payload, nbytes)
+        on_device = number >= 0 and fragment.on_device != 0
+        head = packet.address
+        outcome = invoke(
+            rail.send, rail.address, path.endpoint, head, head_bytes, payload, nbytes, on_device
+        )
+    path.broken |= outcome == Sent.BROKEN
+    if number >= 0:
+        fragment.path = index
+        fragment.borrowed_until = path.sent if outcome == Sent.BORROWED else 0
+    list_for_tending(lane)
 
 
 @compiled
-def release(lane: StripedLane, delivered: int) -> None:
-    while lane.released < min(delivered, lane.sent):
+def resend_orphans(lane: StripedLane, time: int) -> None:
+    for number in range(lane.acknowledged, lane.sent):
+        fragment = fragment_at(lane, number)
+        if fragment.path < 0:
+            index = quickest_path(lane, fragment.nbytes, time)
+            if index < 0:
+                return
+            fragment.resent = True
+            transmit(lane, index, number, True, time)
+    lane.has_orphans = False
+
+
+@compiled
+def release(lane: StripedLane) -> None:
+    while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
+        # If it was the first copy that got through, the second may still be waiting to be read.
+        second_copy = fragment.resent and fragment.path >= 0
+        if second_copy and lane.paths[fragment.path].landed < fragment.borrowed_until:
+            return
         if fragment.copied:
             free(fragment.payload)
         lane.undelivered_bytes -= fragment.nbytes
         lane.released += 1
+
+
+@compiled
+def list_for_tending(lane: StripedLane) -> None:
+    if not lane.listed:
+        lane.listed, lane.next_listed = True, lane.network.listed
+        lane.network.listed = lane
+        lane.network.next_timer = 0
 
 
 @compiled

@@ -1,15 +1,14 @@
-"""Polls the rails, and does what falls due on a lane: connecting, probing and acknowledging."""
+"""Polls the rails, and does what falls due on a lane: acknowledging, and watching its paths."""
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import compare_and_swap, invoke
 from bpcm_transport.native.structs import view
-from bpcm_transport.native.system import FOREVER, MILLISECOND, SECOND, free, now
+from bpcm_transport.native.system import FOREVER, free, now
+from bpcm_transport.network.failover import disconnect, watch_paths
 from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Rail, StripedLane
-from bpcm_transport.network.receiving import deliver_early, list_for_tending
-from bpcm_transport.network.sending import ACKNOWLEDGEMENT, release, transmit
+from bpcm_transport.network.receiving import deliver_early
+from bpcm_transport.network.sending import ACKNOWLEDGEMENT, list_for_tending, release, transmit
 
-FIRST_PROBE_INTERVAL = 20 * MILLISECOND
-LONGEST_PROBE_INTERVAL = SECOND
 _NEW_LANES = Network.FIELDS["new_lanes"].offset
 
 
@@ -48,61 +47,45 @@ def arm(address: int) -> int:
     return max(network.next_timer - now(), 0) if network.listed else FOREVER
 
 
-def acknowledge_all(address: int) -> int:
-    """Before leaving: peers that leave too wait for these."""
-    lane = view(StripedLane, address)
-    for index in range(lane.path_count):
-        if lane.paths[index].ack_at:
-            transmit(lane, index, ACKNOWLEDGEMENT, False, now())
-    return 0
-
-
-def close_lane(address: int) -> int:
-    lane = view(StripedLane, address)
-    lane.network.lanes[lane.peer] = 0
-    for index in range(lane.path_count):
-        path = lane.paths[index]
-        if path.endpoint:
-            invoke(path.rail.disconnect, path.rail.address, path.endpoint)
-            path.endpoint = 0
-    release(lane, lane.sent)
-    for place in range(WINDOW_FRAGMENTS):
-        free(lane.early[place])
+def abort(address: int) -> int:
+    """Also the way to close. Peers that leave too are waiting for our acknowledgements."""
+    network = view(Network, address)
+    for peer in range(network.size):
+        lane = view(StripedLane, network.lanes[peer])
+        if lane:
+            network.lanes[peer] = 0
+            for index in range(lane.path_count):
+                if lane.paths[index].ack_at:
+                    transmit(lane, index, ACKNOWLEDGEMENT, False, now())
+                disconnect(lane, index)
+            lane.acknowledged = lane.sent
+            release(lane)
+            for place in range(WINDOW_FRAGMENTS):
+                free(lane.early[place])
+    network.listed = view(StripedLane, 0)
     return 0
 
 
 @compiled
 def _tend_listed(network: Network) -> bool:
     time, moved = now(), False
+    next_timer = time + FOREVER
     lane, network.listed = network.listed, view(StripedLane, 0)
-    network.next_timer = time + FOREVER
     while lane:
-        following, lane.listed = lane.next_listed, False
+        following, released = lane.next_listed, lane.released
         if lane.early_count:
             moved |= deliver_early(lane)
-        due = time + FOREVER
+        due = watch_paths(lane, time)
         for index in range(lane.path_count):
-            due = min(due, _tend_path(lane, index, time))
+            path = lane.paths[index]
+            if path.ack_at and time >= path.ack_at:
+                transmit(lane, index, ACKNOWLEDGEMENT, not path.up and not path.rest, time)
+            due = time if path.broken else min(due, path.ack_at or due)
+        moved |= lane.released != released
+        lane.listed = False
         if lane.early_count or due < time + FOREVER:
-            network.next_timer = min(network.next_timer, due)
+            next_timer = min(next_timer, due)
             list_for_tending(lane)
         lane = following
+    network.next_timer = next_timer
     return moved
-
-
-@compiled
-def _tend_path(lane: StripedLane, index: int, time: int) -> int:
-    """When the path next needs tending."""
-    path = lane.paths[index]
-    if not path.up and time >= path.next_probe_at:
-        if not path.endpoint:
-            path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)
-        transmit(lane, index, ACKNOWLEDGEMENT, True, time)
-        path.probe_interval = min(
-            max(2 * path.probe_interval, FIRST_PROBE_INTERVAL), LONGEST_PROBE_INTERVAL
-        )
-        path.next_probe_at = time + path.probe_interval
-    if path.ack_at and time >= path.ack_at:
-        transmit(lane, index, ACKNOWLEDGEMENT, not path.up, time)
-    due = time + FOREVER if path.up else path.next_probe_at
-    return min(due, path.ack_at) if path.ack_at else due

@@ -1,11 +1,12 @@
 """Builds striped lanes over a set of rails."""
 
 import select
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.network import forecast, receiving, sending, tending
@@ -17,6 +18,8 @@ from bpcm_transport.network.layout import (
     Rail,
     StripedLane,
 )
+
+MOST_RAILS = 63
 
 
 class RailDriver(Protocol):
@@ -31,6 +34,16 @@ class RailDriver(Protocol):
     descriptor: int
     transport: str
 
+    @property
+    def reaches_devices(self) -> bool:
+        """Whether it can send from GPU memory and receive into it."""
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Prepare memory that will be used again and again."""
+
+    def land_on_device(self, address: int, nbytes: int) -> None:
+        """Payloads from a peer's GPU are to land in this GPU memory."""
+
     def close(self) -> None: ...
 
 
@@ -39,6 +52,9 @@ class Route(NamedTuple):
 
     rail: str
     remote: bytes
+    #: What the rail is thought to carry, until it is measured.
+    bytes_per_second: float | None = None
+    standby: bool = False
 
 
 class PathReport(NamedTuple):
@@ -46,35 +62,46 @@ class PathReport(NamedTuple):
     rail: str
     transport: str
     up: bool
+    failures: int
     bytes_sent: int
-    bytes_per_second: float
+    #: None until it has carried enough to tell.
+    bytes_per_second: float | None
 
 
 class Striping:
-    def __init__(self, job: int, rank: int, size: int, rails: Mapping[str, RailDriver]) -> None:
-        self.rails = rails
+    def __init__(self, job: int, rank: int, size: int) -> None:
+        self.rails: dict[str, RailDriver] = {}
         self.lanes: dict[int, StripedLane] = {}
-        self._routes: dict[int, Sequence[Route]] = {}
+        self.routes: dict[int, list[Route]] = {}
         self._memory: list[object] = []
+        self._troubled = np.zeros(size, np.int64)
         self._events = select.epoll()
         self.state = Network.new(
             poll=callback(tending.poll),
             arm=callback(tending.arm),
+            abort=callback(tending.abort),
             descriptor=self._events.fileno(),
             job=job,
             rank=rank,
             size=size,
-            rails=Array.over(int, np.array([r.state.address for r in rails.values()], np.int64)),
-            rail_count=len(rails),
+            rails=Array.new(int, MOST_RAILS),
             lanes=Array.new(int, size),
+            troubled=Array.over(int, self._troubled),
+            padding=Array.new(int, forecast.SMALLEST_FRAGMENT // 8),
         )
-        for rail in rails.values():
-            rail.state.arrive, rail.state.network = callback(receiving.arrive), self.state.address
-            self._events.register(rail.descriptor, select.EPOLLIN)
         self._send = callback(sending.send)
         self._add_lane = entry_point(tending.add_lane)
-        self._acknowledge_all = entry_point(tending.acknowledge_all)
-        self._close_lane = entry_point(tending.close_lane)
+
+    def add_rail(self, name: str, driver: RailDriver) -> None:
+        index, rail = len(self.rails), driver.state
+        if index == MOST_RAILS:
+            driver.close()
+            raise TransportError(f"a rank can use at most {MOST_RAILS} rails")
+        rail.arrive, rail.network = callback(receiving.arrive), self.state.address
+        rail.bit, self.rails[name] = 1 << index, driver
+        self._events.register(driver.descriptor, select.EPOLLIN)
+        self.state.rails[index] = rail.address
+        self.state.rail_count = index + 1
 
     def make_lane(self, peer: int, routes: Sequence[Route]) -> StripedLane:
         """It connects once it has a receiver and is passed to `start`."""
@@ -83,26 +110,38 @@ class Striping:
             peer=peer,
             send=self._send,
             network=self.state.address,
-            paths=Array.new(Path, len(routes)),
-            path_count=len(routes),
+            paths=Array.new(Path, len(routes) + 1),
             outgoing=Array.over(int, outgoing),
             early=Array.new(int, WINDOW_FRAGMENTS),
         )
-        for index, route in enumerate(routes):
-            remote = np.frombuffer(route.remote, np.uint8).copy()
-            self._memory.append(remote)
-            path = lane.paths[index]
-            path.rail, path.remote = self.rails[route.rail].state, remote.ctypes.data
-            path.forecast.rate = forecast.FIRST_RATE
-        self.lanes[peer], self._routes[peer] = lane, routes
+        self.lanes[peer], self.routes[peer] = lane, []
+        for route in routes:
+            self.add_path(peer, route)
         return lane
+
+    def add_path(self, peer: int, route: Route) -> None:
+        """A lane that has started has room for one more, and must then be started again."""
+        lane, remote = self.lanes[peer], np.frombuffer(route.remote, np.uint8).copy()
+        self._memory.append(remote)
+        path = lane.paths[lane.path_count]
+        path.rail, path.remote = self.rails[route.rail].state, remote.ctypes.data
+        path.forecast.rate = (route.bytes_per_second or 0) / 1e9 or forecast.FIRST_RATE
+        path.forecast.recent_ns = forecast.FIRST_GUESS_WEIGHT
+        path.forecast.recent_bytes = path.forecast.rate * path.forecast.recent_ns
+        path.standby = route.standby
+        self.routes[peer].append(route)
+        lane.path_count += 1
 
     def start(self, lane: StripedLane) -> None:
         self._add_lane(lane.address)
 
+    def troubled(self) -> set[int]:
+        """The peers to which a path is down, or from which an answer is awaited."""
+        return set(np.flatnonzero(self._troubled).tolist())
+
     def undelivered(self) -> list[int]:
         """The peers that have not yet taken all that was sent to them."""
-        return [peer for peer, lane in self.lanes.items() if lane.released < lane.sent]
+        return [peer for peer, lane in list(self.lanes.items()) if lane.acknowledged < lane.sent]
 
     def report(self) -> list[PathReport]:
         return [
@@ -111,21 +150,17 @@ class Striping:
                 route.rail,
                 self.rails[route.rail].transport,
                 bool(path.up),
+                path.failures,
                 path.payload_bytes_sent,
-                path.forecast.rate * 1e9,
+                path.forecast.rate * 1e9 if path.forecast.timed_ns > forecast.MEMORY else None,
             )
-            for peer, routes in list(self._routes.items())
+            for peer, routes in list(self.routes.items())
             for index, route in enumerate(routes)
             for path in [self.lanes[peer].paths[index]]
         ]
 
     def close(self) -> None:
-        """Nothing may be polling."""
-        for lane in self.lanes.values():
-            self._acknowledge_all(lane.address)
-            self._close_lane(lane.address)
-        self.lanes.clear()
-        self._routes.clear()
+        """After the transport's `abort`. Nothing may be polling."""
         self._events.close()
         for rail in self.rails.values():
             rail.close()

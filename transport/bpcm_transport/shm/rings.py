@@ -82,6 +82,12 @@ def arm(address: int) -> int:
     return FOREVER
 
 
+def abort(address: int) -> int:
+    view(ShmTransport, address).status.aborted = True
+    fence()
+    return 0
+
+
 @compiled
 def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
     """One message at a time, so that the engine passes its result on while that is in the cache."""
@@ -95,7 +101,7 @@ def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
     else:
         payload = _copied_payload(lane.their_ring, slot, place, nbytes)
     header = slot.address + size_of(Slot)
-    lane.refused = not invoke(lane.deliver, lane.receiver, header, payload, nbytes)
+    lane.refused = not invoke(lane.deliver, lane.receiver, header, payload, nbytes, 0)
     if lane.refused:
         return False
     if place < 0 and lane.their_status.aborted:

@@ -37,6 +37,7 @@ class SharedMemory:
             self.state = ShmTransport.new(
                 poll=callback(rings.poll),
                 arm=callback(rings.arm),
+                abort=callback(rings.abort),
                 descriptor=-1,
                 status=Status(outbox.address),
                 lanes=Array.new(ShmLane, len(peers)),
@@ -59,11 +60,6 @@ class SharedMemory:
                 lane.their_doorbell = their_doorbell
                 lane.our_arena, lane.our_arena_bytes = self.arena.address, self.arena.nbytes
                 lane.their_arena = their_arena.address
-
-    def abort(self) -> None:
-        """Warn peers off the payloads that were lent to them."""
-        if self._mappings:
-            self.state.status.aborted = True
 
     def close(self) -> None:
         """Arrays from the arena stay valid."""

@@ -3,7 +3,12 @@
 import ctypes
 import functools
 import os
-from types import ModuleType
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import llvmlite.binding
 
@@ -15,25 +20,49 @@ _PROCESS_SETTINGS = {
     "UCX_DEBUG_SIGNO": "0",  # or it takes over SIGHUP
     "UCX_ERROR_SIGNALS": "",  # or it takes over SIGSEGV and others
     "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_LOG_LEVEL": "fatal",  # it would log every probe of a dead rail; BPCM reports that once
 }
 
 
-@functools.cache
-def ucxx() -> ModuleType:
+def prefer(folder: Path) -> None:
+    """Use the UCX in this folder in place of PyPI's, unless one is loaded already."""
+    if "ucxx" not in sys.modules:
+        with _process_settings():
+            ctypes.CDLL(str(folder / "libucp.so.0"))
+        # Else UCXX has this package load PyPI's as well, and two copies kill the process.
+        sys.modules["libucx"] = SimpleNamespace(load_library=list)  # type: ignore[assignment]
+
+
+def has_rdma() -> bool:
+    ucxx()
+    maps = Path("/proc/self/maps").read_text()
+    folder = Path(re.findall(r"(/.*libucp\.so.*)", maps)[0]).parent
+    return (folder / "ucx/libuct_ib.so.0").exists()
+
+
+@contextmanager
+def _process_settings() -> Iterator[None]:
+    """Afterwards they go, with those that UCXX sets: they would leak into contexts and children."""
     before = set(os.environ)
     for name, value in _PROCESS_SETTINGS.items():
         os.environ.setdefault(name, value)
     try:
-        import ucxx._lib.libucxx as binding
+        yield
+    finally:
+        for name in set(os.environ) - before:
+            del os.environ[name]
+
+
+@functools.cache
+def ucxx() -> ModuleType:
+    try:
+        with _process_settings():
+            import ucxx._lib.libucxx as binding
     except ImportError as error:
         raise TransportError(
             "a job on several nodes needs UCXX: install BPCM with its cu12 or cu13 extra, "
             f"whichever matches torch's CUDA; both work without a GPU ({error})"
         ) from error
-    finally:
-        # Importing UCXX sets variables that would leak into contexts and child processes.
-        for name in set(os.environ) - before:
-            del os.environ[name]
     for name in UCP_FUNCTIONS:
         address = ctypes.cast(getattr(libucp(), name), ctypes.c_void_p).value
         llvmlite.binding.add_symbol(name, address)

@@ -2,16 +2,30 @@
 
 A `_nbx` call returns null (done), a negative status, or a request. Requests are freed at once and
 finish in the background: it is the peer's acknowledgement that tells whether a packet arrived.
+
+Over TCP a payload comes with its head. Over RDMA a large one is fetched by the receiver, straight
+from the sender's array into a landing buffer, which is registered once and used again and again.
 """
 
+from bpcm_transport.lane import GRAIN, Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import I8, I32, external, invoke, stack_words, zero_bytes
-from bpcm_transport.native.structs import Struct, size_of, view, words
-from bpcm_transport.network.layout import Rail
+from bpcm_transport.native.primitives import (
+    I8,
+    I32,
+    external,
+    invoke,
+    move_bytes,
+    stack_words,
+    zero_bytes,
+)
+from bpcm_transport.native.structs import Atomic, Struct, size_of, view, words
+from bpcm_transport.native.system import free, malloc
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, LOST, Rail, Sent
 
 _ep_create = external("ucp_ep_create", I8)
 _ep_close = external("ucp_ep_close_nbx")
 _am_send = external("ucp_am_send_nbx")
+_am_fetch = external("ucp_am_recv_data_nbx")
 _request_free = external("ucp_request_free")
 _worker_progress = external("ucp_worker_progress", I32)
 _worker_arm = external("ucp_worker_arm", I8)
@@ -19,24 +33,47 @@ UCP_FUNCTIONS = (
     "ucp_ep_create",
     "ucp_ep_close_nbx",
     "ucp_am_send_nbx",
+    "ucp_am_recv_data_nbx",
     "ucp_request_free",
     "ucp_worker_progress",
     "ucp_worker_arm",
 )
 
-MESSAGE_ID = 7  # UCXX itself uses 0
+#: Message ids, for payloads from host and from GPU memory. UCXX itself uses 0.
+FROM_HOST, FROM_DEVICE = 7, 8
 # From ucp.h.
-_OP_ATTR_FIELD_FLAGS = 16
-_AM_SEND_FLAG_EAGER, _AM_SEND_FLAG_COPY_HEADER = 2, 8
+_FIELD_CALLBACK, _FIELD_USER_DATA, _FIELD_FLAGS, _FIELD_MEMORY_TYPE = 2, 4, 16, 64
+_NO_IMMEDIATE_COMPLETION = 1 << 16
+_SEND_EAGER, _SEND_RENDEZVOUS, _SEND_COPY_HEADER = 2, 4, 8
+_RECEIVED_RENDEZVOUS = 1 << 17
 _EP_CLOSE_FLAG_FORCE = 1
 _EP_PARAM_ADDRESS_AND_ERROR_HANDLING = 1 | 2 | 4
 _ERR_HANDLING_MODE_PEER = 1
 _ERR_BUSY = -15
 
 
+class Landing(Loan):
+    """A buffer for one fetched payload. The packet's head follows."""
+
+    next: "Landing"
+    rail: "UcxRail"
+    buffer: int
+    nbytes: int
+    head_bytes: int
+
+
+LANDING_BYTES = Landing.SIZE + FRAGMENT_HEAD_BYTES
+
+
 class UcxRail(Rail):
     worker: int
     on_error: int
+    on_fetched: int
+    #: Payloads of this size and more are fetched.
+    fetch_from: int
+    #: This list grows as far as the lanes' windows make it.
+    host_landings: Landing
+    device_landings: Atomic
 
 
 class RequestParams(Struct):
@@ -73,12 +110,24 @@ def connect(address: int, remote: int) -> int:
 
 
 def disconnect(address: int, endpoint: int) -> int:
-    return _let_go(_ep_close(endpoint, _flags(stack_words(), _EP_CLOSE_FLAG_FORCE)))
+    return _let_go(_ep_close(endpoint, _params(stack_words(), 0, _EP_CLOSE_FLAG_FORCE).address))
 
 
-def send(address: int, endpoint: int, head: int, head_bytes: int, payload: int, nbytes: int) -> int:
-    params = _flags(stack_words(), _AM_SEND_FLAG_EAGER | _AM_SEND_FLAG_COPY_HEADER)
-    return _let_go(_am_send(endpoint, MESSAGE_ID, head, head_bytes, payload, nbytes, params))
+def send(
+    address: int,
+    endpoint: int,
+    head: int,
+    head_bytes: int,
+    payload: int,
+    nbytes: int,
+    on_device: int,
+) -> int:
+    fetched = on_device or nbytes >= view(UcxRail, address).fetch_from
+    flags = _SEND_COPY_HEADER | (_SEND_RENDEZVOUS if fetched else _SEND_EAGER)
+    # Unless told that it is host memory, UCX asks the CUDA driver.
+    params = _params(stack_words(), 0 if on_device else _FIELD_MEMORY_TYPE, flags).address
+    message_id = FROM_DEVICE if on_device else FROM_HOST
+    return _let_go(_am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
 
 
 def poll(address: int) -> int:
@@ -89,9 +138,48 @@ def arm(address: int) -> int:
     return _worker_arm(view(UcxRail, address).worker) != _ERR_BUSY
 
 
-def on_message(address: int, head: int, head_bytes: int, payload: int, nbytes: int, _: int) -> int:
+def on_host_message(rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int) -> int:
+    if words(how)[0] & _RECEIVED_RENDEZVOUS:
+        _fetch(view(UcxRail, rail), view(Landing, 0), head, head_bytes, data, nbytes)
+    else:
+        invoke(view(Rail, rail).arrive, view(Rail, rail).network, head, head_bytes, data, nbytes, 0)
+    return 0
+
+
+def on_device_message(
+    rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int
+) -> int:
+    if words(how)[0] & _RECEIVED_RENDEZVOUS:
+        landing = _first_free(view(Landing, view(UcxRail, rail).device_landings))
+        _fetch(view(UcxRail, rail), landing, head, head_bytes, data, nbytes)
+    return 0
+
+
+def on_fetched(request: int, status: int, nbytes: int, address: int) -> int:
+    landing = view(Landing, address)
+    rail, head = landing.rail, address + size_of(Landing)
+    if status & 0xFF == 0:
+        invoke(
+            rail.arrive,
+            rail.network,
+            head,
+            landing.head_bytes,
+            landing.buffer,
+            landing.nbytes,
+            address,
+        )
+    else:
+        invoke(rail.arrive, rail.network, head, landing.head_bytes, 0, LOST, 0)
+    landing.holders -= 1
+    _request_free(request)
+    return 0
+
+
+def free_landings(address: int) -> int:
     rail = view(UcxRail, address)
-    invoke(rail.arrive, rail.network, head, head_bytes, payload, nbytes)
+    while rail.host_landings:
+        landing, rail.host_landings = rail.host_landings, rail.host_landings.next
+        free(landing.address)
     return 0
 
 
@@ -101,14 +189,44 @@ def on_error(address: int, endpoint: int, status: int) -> int:
 
 
 @compiled
-def _flags(memory: int, flags: int) -> int:
-    zero_bytes(memory, size_of(RequestParams))
-    view(RequestParams, memory).mask_and_flags = _OP_ATTR_FIELD_FLAGS | flags << 32
-    return memory
+def _fetch(
+    rail: UcxRail, landing: Landing, head: int, head_bytes: int, data: int, nbytes: int
+) -> None:
+    if head_bytes > FRAGMENT_HEAD_BYTES or nbytes > LARGEST_FRAGMENT:
+        return
+    landing = landing or _first_free(rail.host_landings)
+    if not landing:
+        landing = view(Landing, malloc(LANDING_BYTES + GRAIN + LARGEST_FRAGMENT))
+        landing.buffer = (landing.address + LANDING_BYTES + GRAIN) // GRAIN * GRAIN
+        landing.on_device, landing.next, rail.host_landings = False, rail.host_landings, landing
+    landing.rail, landing.holders, landing.head_bytes, landing.nbytes = rail, 1, head_bytes, nbytes
+    move_bytes(landing.address + size_of(Landing), head, head_bytes)
+    fields = _FIELD_CALLBACK | _FIELD_USER_DATA | _NO_IMMEDIATE_COMPLETION
+    params = _params(stack_words(), fields if landing.on_device else fields | _FIELD_MEMORY_TYPE, 0)
+    params.callback, params.user_data = rail.on_fetched, landing.address
+    if _am_fetch(rail.worker, data, landing.buffer, nbytes, params.address) < 0:
+        landing.holders = 0
+        invoke(rail.arrive, rail.network, head, head_bytes, 0, LOST, 0)
 
 
 @compiled
-def _let_go(outcome: int) -> bool:
+def _first_free(landing: Landing) -> Landing:
+    while landing and landing.holders:
+        landing = landing.next
+    return landing
+
+
+@compiled
+def _params(memory: int, fields: int, flags: int) -> RequestParams:
+    zero_bytes(memory, size_of(RequestParams))
+    params = view(RequestParams, memory)
+    params.mask_and_flags = _FIELD_FLAGS | fields | flags << 32
+    return params
+
+
+@compiled
+def _let_go(outcome: int) -> int:
     if outcome > 0:
         _request_free(outcome)
-    return outcome >= 0
+        return Sent.BORROWED.value
+    return Sent.BROKEN.value if outcome else Sent.COPIED.value

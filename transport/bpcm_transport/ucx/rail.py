@@ -1,10 +1,13 @@
 """Opens a UCX context and worker on one network interface."""
 
 import ctypes
+import os
 import time
+from typing import Any
 
 from bpcm_transport.lane import TransportError
-from bpcm_transport.native.jit import callback
+from bpcm_transport.native.jit import callback, entry_point
+from bpcm_transport.native.structs import Array
 from bpcm_transport.network.layout import LARGEST_FRAGMENT
 from bpcm_transport.ucx import messages
 from bpcm_transport.ucx.library import libucp, ucxx
@@ -22,8 +25,18 @@ _TCP_SETTINGS = {
     "TCP_MAX_NUM_EPS": "inf",
     "ZCOPY_THRESH": "4096",
 }
+_RDMA_SETTINGS = {
+    "TLS": "rc",
+    "RNDV_SCHEME": "get_zcopy",
+    # By default a cut cable gives no error for a minute, and holds on to its queues meanwhile.
+    "RC_RETRY_COUNT": "3",
+    "RC_TIMEOUT": "250ms",
+}
+#: Below this, a copy costs less than the round trip of a fetch.
+_FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
 _SETTLING_SECONDS = 2.0
+_FIXED = ("TLS", "NET_DEVICES", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
 
 
 class _HandlerParams(ctypes.Structure):
@@ -38,14 +51,29 @@ class _HandlerParams(ctypes.Structure):
     )
 
 
-_ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG = 15, 1
+class _MapParams(ctypes.Structure):
+    """The first fields of ucp_mem_map_params_t."""
+
+    _fields_ = (("mask", ctypes.c_uint64), ("start", ctypes.c_void_p), ("length", ctypes.c_size_t))
+
+
+_ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG, _MAP_ADDRESS_AND_LENGTH = 15, 1, 3
 
 
 class UcxRailDriver:
-    def __init__(self, interface: str) -> None:
-        self.transport = "tcp"
-        self._context = _open_context(interface, {**_TCP_SETTINGS, "NET_DEVICES": interface})
-        self._worker = ucxx().UCXWorker(self._context)
+    def __init__(self, interface: str, verbs_device: str | None, beside_rdma: bool) -> None:
+        """A TCP rail `beside_rdma` may have to take over payloads that are in GPU memory."""
+        # A context is given one transport, so it cannot fall back to another unnoticed.
+        self.transport = "rdma" if verbs_device else "tcp"
+        settings = _RDMA_SETTINGS if verbs_device else _TCP_SETTINGS
+        if verbs_device or beside_rdma:  # cuda_copy exists only where there is a GPU
+            settings = settings | {
+                "TLS": f"{settings['TLS']},cuda_copy",
+                "WARN_INVALID_CONFIG": "n",
+            }
+        self._context, self._worker = _open(
+            interface, {**settings, "NET_DEVICES": verbs_device or interface}
+        )
         self.address = bytes(self._worker.address)
         self.state = messages.UcxRail.new(
             connect=callback(messages.connect),
@@ -54,37 +82,72 @@ class UcxRailDriver:
             poll=callback(messages.poll),
             arm=callback(messages.arm),
             on_error=callback(messages.on_error),
+            on_fetched=callback(messages.on_fetched),
+            fetch_from=_FETCH_FROM if verbs_device else LARGEST_FRAGMENT + 1,
             worker=self._worker.handle,
         )
-        handler = _HandlerParams(
-            _ALL_HANDLER_FIELDS,
-            messages.MESSAGE_ID,
-            _AM_FLAG_WHOLE_MSG,
-            callback(messages.on_message),
-            self.state.address,
-        )
-        self._call("ucp_worker_set_am_recv_handler", handler)
+        self._free_landings = entry_point(messages.free_landings)
+        for message_id, function in (
+            (messages.FROM_HOST, messages.on_host_message),
+            (messages.FROM_DEVICE, messages.on_device_message),
+        ):
+            how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
+            handler = _HandlerParams(*how, callback(function), self.state.address)
+            _call("ucp_worker_set_am_recv_handler", self._worker.handle, ctypes.byref(handler))
         descriptor = ctypes.c_int()
-        self._call("ucp_worker_get_efd", descriptor)
+        _call("ucp_worker_get_efd", self._worker.handle, ctypes.byref(descriptor))
         self.descriptor = descriptor.value
+        self._registered: list[ctypes.c_void_p] = []
+
+    def register(self, address: int, nbytes: int) -> None:
+        """UCX's cache then finds any part of this memory registered already."""
+        params, handle = _MapParams(_MAP_ADDRESS_AND_LENGTH, address, nbytes), ctypes.c_void_p()
+        _call("ucp_mem_map", self._context.handle, ctypes.byref(params), ctypes.byref(handle))
+        self._registered.append(handle)
+
+    @property
+    def reaches_devices(self) -> bool:
+        return self.transport == "rdma" and bool(self._context.cuda_support)
+
+    def land_on_device(self, address: int, nbytes: int) -> None:
+        count = nbytes // LARGEST_FRAGMENT
+        self._landings = Array.new(int, count * messages.LANDING_BYTES // 8)
+        first = messages.Landing(0)
+        for index in range(count):
+            landing = messages.Landing(self._landings.address + index * messages.LANDING_BYTES)
+            landing.buffer, landing.on_device = address + index * LARGEST_FRAGMENT, True
+            landing.next, first = first, landing
+        self.state.device_landings = first.address
 
     def close(self) -> None:
-        self._worker = self._context = None
-
-    def _call(self, name: str, argument: ctypes.Structure | ctypes.c_int) -> None:
-        function = getattr(libucp(), name)
-        function.restype = ctypes.c_int8
-        if status := function(ctypes.c_void_p(self._worker.handle), ctypes.byref(argument)):
-            raise TransportError(f"{name} failed with UCX status {status}")
+        del self._worker
+        while self._registered:
+            _call("ucp_mem_unmap", self._context.handle, self._registered.pop())
+        del self._context
+        self._free_landings(self.state.address)
 
 
-def _open_context(interface: str, settings: dict[str, str]) -> object:
+def _call(name: str, handle: int, *arguments: object) -> None:
+    function = getattr(libucp(), name)
+    function.restype = ctypes.c_int8
+    if status := function(ctypes.c_void_p(handle), *arguments):
+        raise TransportError(f"{name} failed with UCX status {status}")
+
+
+def _open(interface: str, settings: dict[str, str]) -> tuple[Any, Any]:
     binding = ucxx()
+    features = binding.Feature.AM, binding.Feature.WAKEUP
+    # UCX's own variables may tune a rail, but not move it to another transport or device.
+    settings = {k: v for k, v in settings.items() if k in _FIXED or f"UCX_{k}" not in os.environ}
     deadline = time.monotonic() + _SETTLING_SECONDS
     while True:
         try:
-            return binding.UCXContext(settings, (binding.Feature.AM, binding.Feature.WAKEUP))
+            context = binding.UCXContext(settings, features)
+            return context, binding.UCXWorker(context)
         except binding.UCXError as error:
             if time.monotonic() > deadline:
-                raise TransportError(f"UCX cannot use rail {interface}: {error}") from error
+                raise TransportError(
+                    f"UCX cannot use rail {interface} ({settings['NET_DEVICES']}): {error}. "
+                    "UCX_LOG_LEVEL=info shows why."
+                ) from error
             time.sleep(0.5)

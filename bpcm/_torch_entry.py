@@ -1,0 +1,17 @@
+"""Makes "bpcm" a torch.distributed backend. Every `import torch` runs this: keep it light."""
+
+from contextlib import suppress
+from typing import Any
+
+
+def register() -> None:
+    with suppress(Exception):  # nothing here may stop a program that does not use BPCM
+        import torch.distributed as dist
+
+        dist.Backend.register_backend("bpcm", _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(options: Any, _: object) -> Any:
+    from bpcm.torch.backend import create
+
+    return create(options)

@@ -1,0 +1,133 @@
+"""The source of the GPU's reduction kernels. They give the same bits as the host's.
+
+It needs no header, so NVRTC alone can build it.
+"""
+
+from bpcm.kernels.dtypes import COMPLEX_PARTS
+
+THREADS = 256
+#: Bytes of one load.
+WIDE = 16
+#: Fusing a multiply and an add would round differently from the host.
+OPTIONS = ("--fmad=false", "--std=c++17")
+
+_FLOAT = """
+typedef {real} Stored;
+typedef {real} Value;
+__device__ inline Value load(Stored x) {{ return x; }}
+__device__ inline Stored store(Value x) {{ return x == x ? x : {nan}; }}
+"""
+_INTEGER = """
+typedef {stored} Stored;
+typedef {stored} Value;
+typedef unsigned long long Wrapping;  // signed overflow is undefined
+__device__ inline Value load(Stored x) {{ return {loaded}; }}
+__device__ inline Stored store(Value x) {{ return x; }}
+"""
+_C_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_ELEMENTS = {
+    "float32": _FLOAT.format(real="float", nan="__int_as_float(0x7FC00000)"),
+    "float64": _FLOAT.format(real="double", nan="__longlong_as_double(0x7FF8000000000000LL)"),
+    "bfloat16": """
+typedef unsigned short Stored;
+typedef float Value;
+__device__ inline Value load(Stored x) { return __int_as_float((unsigned)x << 16); }
+__device__ inline Stored store(Value x) {
+  unsigned bits = __float_as_int(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+""",
+    "float16": """
+typedef unsigned short Stored;
+typedef float Value;
+#ifdef __CUDA_ARCH__
+__device__ inline float widen(Stored x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
+__device__ inline Stored narrow(float x) {
+  Stored y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}
+#endif
+__device__ inline Value load(Stored x) { return widen(x); }
+__device__ inline Stored store(Value x) { return x == x ? narrow(x) : 0x7E00; }
+""",
+    "bool": _INTEGER.format(stored="unsigned char", loaded="x != 0"),
+    **{
+        f"{prefix}int{bits}": _INTEGER.format(stored=f"{sign} {name}", loaded="x")
+        for prefix, sign in (("", "signed"), ("u", "unsigned"))
+        for bits, name in _C_INTEGERS.items()
+    },
+}
+
+_FLOAT_OPS = {
+    "sum": "a + b",
+    "prod": "a * b",
+    "min": "a < b ? a : b < a ? b : a != b ? a + b : 1 / a < 0 ? a : b",  # -0 is less than 0
+    "max": "a > b ? a : b > a ? b : a != b ? a + b : 1 / a < 0 ? b : a",
+    "avg": "s.divisor == 1 ? a * s.a + b * s.b : (a * s.a + b * s.b) / s.divisor",
+}
+_INTEGER_OPS = {
+    "sum": "(Wrapping)a + (Wrapping)b",
+    "prod": "(Wrapping)a * (Wrapping)b",
+    "min": "a < b ? a : b",
+    "max": "a > b ? a : b",
+    "band": "a & b",
+    "bor": "a | b",
+    "bxor": "a ^ b",
+    "avg": "(Value)((Wrapping)a + (Wrapping)b) / s.finisher",
+}
+_BOOL_OPS = _INTEGER_OPS | {"sum": "a | b"}
+
+_REAL_ELEMENT = """
+typedef Stored Element;
+__device__ inline Element combine(Element x, Element y, const Scales& s) {{
+  Value a = load(x), b = load(y);
+  return store({expression});
+}}
+"""
+_COMPLEX_PRODUCT = """
+struct Element { Stored re, im; };
+__device__ inline Element combine(Element x, Element y, const Scales&) {
+  Value a = load(x.re), b = load(x.im), c = load(y.re), d = load(y.im);
+  return {store(a * c - b * d), store(a * d + b * c)};
+}
+"""
+_SCALES = """
+struct Scales { Value a, b, divisor; int finisher; };
+__device__ inline int headroom(int weight) { int p = 1; while (p < weight) p *= 2; return p; }
+"""
+_LOOP = f"""
+constexpr int LANES = {WIDE} / sizeof(Element);
+struct alignas({WIDE}) Wide {{ Element lane[LANES]; }};
+
+extern "C" __global__ void __launch_bounds__({THREADS})
+reduce(Element* out, const Element* left, const Element* right,
+       long long nbytes, long long ours, long long theirs, long long ranks) {{
+  double room = headroom(ours + theirs);
+  bool last = ours + theirs == ranks;
+  Scales s = {{(Value)(headroom(ours) / room), (Value)(headroom(theirs) / room),
+              (Value)(last ? ranks / room : 1), last ? (int)ranks : 1}};
+  long long first = (long long)blockIdx.x * {THREADS} + threadIdx.x;
+  long long stride = (long long)gridDim.x * {THREADS};
+  bool aligned = ((long long)out | (long long)left | (long long)right) % {WIDE} == 0;
+  long long wides = aligned ? nbytes / {WIDE} : 0;
+  for (long long i = first; i < wides; i += stride) {{
+    Wide x = ((const Wide*)left)[i], y = ((const Wide*)right)[i];
+#pragma unroll
+    for (int k = 0; k < LANES; k++) x.lane[k] = combine(x.lane[k], y.lane[k], s);
+    ((Wide*)out)[i] = x;
+  }}
+  for (long long i = wides * LANES + first; i < nbytes / (long long)sizeof(Element); i += stride)
+    out[i] = combine(left[i], right[i], s);
+}}
+"""
+
+
+def source(dtype: str, op: str) -> str:
+    """It defines `reduce`, with the parameters of the host's kernels."""
+    real = COMPLEX_PARTS.get(dtype, dtype)
+    ops = _BOOL_OPS if real == "bool" else _INTEGER_OPS if "int" in real else _FLOAT_OPS
+    element = _REAL_ELEMENT.format(expression=ops[op])
+    if real != dtype and op == "prod":
+        element = _COMPLEX_PRODUCT
+    return _ELEMENTS[real] + _SCALES + element + _LOOP

@@ -1,0 +1,86 @@
+"""What host and device slices share: a step's readiness and operands, and messages to peers."""
+
+from bpcm.engine.layout import NONE, Engine, Header, Link, Operand, Operation, Slice, Step
+from bpcm_transport.lane import FULL
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
+from bpcm_transport.native.structs import size_of, view, words
+
+
+@compiled
+def is_ready(op: Operation, part: Slice, step: Step) -> bool:
+    call = op.call
+    for need in range(step.first_need, step.end_need):
+        index = call.needs[need]
+        ticket = part.marks[index]
+        if ticket == NONE:
+            return False
+        if ticket and call.links[call.steps[index].link].peer.lane.released < ticket:
+            return False
+    return not op.after
+
+
+@compiled
+def mark(part: Slice, index: int, ticket: int) -> None:
+    part.marks[index] = ticket
+    part.steps_left -= 1
+
+
+@compiled
+def length_of(op: Operation, part: Slice, step: Step) -> int:
+    return max(min(step.nbytes - part.index * op.call.segment, op.call.segment), 0)
+
+
+@compiled
+def address_of(part: Slice, operand: Operand) -> int:
+    return words(part.address)[operand.buffer] + operand.offset
+
+
+@compiled
+def weight_of(op: Operation, operand: Operand) -> int:
+    return 1 if operand.writer == NONE else op.weights[operand.writer]
+
+
+@compiled
+def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
+    """Whether the receiver is sure to have room."""
+    if op.call.eager:
+        return True
+    granted = part.index < op.grants[link].received
+    return granted and step.ordinal < part.cursors[link].receipted + op.call.credit
+
+
+@compiled
+def tell(op: Operation, link: int, kind: int, slice_index: int, value: int) -> bool:
+    """Send a message without a payload."""
+    return post(op, op.call.links[link], kind, slice_index, value, 0, 0, False) != FULL
+
+
+@compiled
+def post(
+    op: Operation,
+    link: Link,
+    kind: int,
+    slice_index: int,
+    value: int,
+    payload: int,
+    nbytes: int,
+    from_device: bool,
+) -> int:
+    header, lane = view(Header, stack_words()), link.peer.lane
+    header.stream, header.number = op.stream.id, op.number
+    header.signature.fingerprint = op.call.signature.fingerprint
+    header.signature.nbytes = op.call.signature.nbytes
+    header.slice, header.kind, header.value = slice_index, kind, value
+    lane.from_device, lane.shunned_rails = from_device, op.call.shunned_rails
+    return invoke(lane.send, lane.address, header.address, payload, nbytes)
+
+
+@compiled
+def fail(engine: Engine, cause: int, peer: int, header: Header) -> None:
+    failure = engine.failure
+    if not failure.cause:
+        failure.peer = peer
+        if header:
+            move_bytes(failure.theirs.address, header.address, size_of(Header))
+        failure.cause = cause

@@ -1,0 +1,124 @@
+"""Says when paths fail and return, and finds a way over the management network when all have.
+
+The engine handles a failed path by itself. It cannot tell dead rails from a stopped peer when all
+are silent, so then the peer is asked over the control channel.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from bpcm.control.protocol import Detour, RailCard
+from bpcm.control.rendezvous import local_address_towards
+from bpcm.daemon.rails import management_rail
+from bpcm.errors import BpcmError
+from bpcm.job.network import Network
+from bpcm_transport.lane import TransportError
+from bpcm_transport.native.system import MILLISECOND
+from bpcm_transport.network.transport import Route
+
+SILENCE = 500 * MILLISECOND
+#: How long a path may take to come up, or to come back, before that is worth a warning.
+FIRST_CONTACT_TICKS = 15
+log = logging.getLogger("bpcm")
+
+
+class RailWatch:
+    def __init__(self, network: Network, send: Callable[[Detour], None]) -> None:
+        self._network, self._striping, self._send = network, network.striping, send
+        self._me = network.job.describe(network.rank)
+        #: For each peer that has been asked: when, and whether it has answered.
+        self._asked: dict[int, tuple[int, bool]] = {}
+        self._offered: set[int] = set()
+        self._down_ticks: dict[tuple[int, int], int] = {}
+        self._reported: set[tuple[int, int]] = set()
+        self._detoured: set[int] = set()
+
+    def tick(self) -> None:
+        now, before = time.monotonic_ns(), set(self._reported)
+        for peer in (
+            self._striping.troubled() | {peer for peer, _ in self._down_ticks} | self._detoured
+        ):
+            self._report_paths(peer)
+            silent_since = self._striping.lanes[peer].unanswered_since
+            asked_at, answered = self._asked.get(peer, (0, False))
+            if not silent_since or now - silent_since < SILENCE:
+                self._asked.pop(peer, None)
+            elif answered and asked_at > silent_since:
+                self._give_up_rails(peer)
+                del self._asked[peer]
+            elif now - asked_at > SILENCE:
+                self._asked[peer] = now, False
+                self._send(Detour(self._network.rank, peer, "ask"))
+        if self._reported != before:  # a frozen daemon must not hold up the control thread
+            threading.Thread(
+                target=self._network.tell_daemon, name="bpcm-report", daemon=True
+            ).start()
+
+    def on_detour(self, message: Detour) -> None:
+        peer = message.source
+        if peer not in self._striping.lanes:
+            return  # its rails are silent because we have not needed it yet
+        if message.step == "ask":
+            self._send(Detour(self._network.rank, peer, "here"))
+        elif message.step == "here" and peer in self._asked:
+            self._asked[peer] = self._asked[peer][0], True
+        elif (
+            message.rail
+            and not self._striping.routes[peer][-1].standby
+            and (ours := self._offer(peer))
+        ):
+            self._striping.add_path(peer, Route(ours.name, message.rail.remote, standby=True))
+            self._striping.start(self._striping.lanes[peer])
+            self._network.wake()
+
+    def _give_up_rails(self, peer: int) -> None:
+        self._striping.lanes[peer].vouched_at = time.monotonic_ns()
+        self._network.wake()
+        self._offer(peer)
+
+    def _offer(self, peer: int) -> RailCard | None:
+        """The management network is listened on only from the moment that it is needed."""
+        network = self._network
+        if not network.config.management_fallback:
+            return None
+        try:
+            [rail, *_] = management_rail(local_address_towards(network.job.coordinator_host))
+            card = network.open_rail(rail)
+        except (BpcmError, TransportError, ValueError) as error:
+            log.warning("%s cannot fall back on the management network: %s", self._me, error)
+            return None
+        if peer not in self._offered:
+            self._offered.add(peer)
+            self._send(Detour(network.rank, peer, "offer", card))
+        return card
+
+    def _report_paths(self, peer: int) -> None:
+        lane, them = self._striping.lanes[peer], self._network.job.describe(peer)
+        for index, route in enumerate(self._striping.routes[peer]):
+            path, key = lane.paths[index], (peer, index)
+            if route.standby:
+                if path.up and not lane.paths_up and peer not in self._detoured:
+                    self._detoured.add(peer)
+                    log.warning(
+                        "every rail from %s to %s is dead; "
+                        "carrying on over the management network, %s",
+                        *(self._me, them, route.rail),
+                    )
+                elif lane.paths_up:
+                    self._detoured.discard(peer)
+            elif path.up:
+                self._down_ticks.pop(key, None)
+                if key in self._reported:
+                    self._reported.remove(key)
+                    log.warning("%s from %s to %s works again", route.rail, self._me, them)
+            elif lane.heard_at or lane.vouched_at:
+                ticks = self._down_ticks[key] = self._down_ticks.get(key, 0) + 1
+                # A peer that closes breaks all paths at once, which is no news.
+                others_work = lane.paths_up or (lane.unanswered_since and lane.released < lane.sent)
+                if ticks == (2 if path.failures else FIRST_CONTACT_TICKS) and (
+                    others_work or peer in self._detoured
+                ):
+                    self._reported.add(key)
+                    log.warning("%s from %s to %s is dead", route.rail, self._me, them)

@@ -1,0 +1,99 @@
+"""Applies the config's rules, and the cost model where they are silent."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bpcm.config import Config, Rule
+from bpcm.errors import ConfigError, suggest
+from bpcm.plan import registry
+from bpcm.plan.collectives import COLLECTIVES, Collective
+from bpcm.plan.cost import Workload
+from bpcm.plan.program import Layout
+
+KIB, MIB = 2**10, 2**20
+
+
+class Choice(NamedTuple):
+    algorithm: registry.Algorithm
+    segment: int
+    window: int
+    rails: tuple[str, ...] | None
+    #: For each of the above that a rule gave, where the rule stands.
+    sources: dict[str, str]
+
+
+def choose(
+    rules: Sequence[Rule], collective: Collective, layout: Layout, nbytes: int, on_gpu: bool = False
+) -> Choice:
+    """`nbytes` is that of a block. Each setting comes from the first matching rule that has it."""
+    known, largest = (
+        registry.algorithms(collective.name),
+        nbytes * collective.most_blocks(layout.size),
+    )
+    found: dict[str, Any] = {}
+    sources = {}
+    for rule in rules:
+        for key in (
+            ("algorithm", "segment", "window", "rails")
+            if rule.matches(collective.name, largest, layout.size)
+            else ()
+        ):
+            value = known.get(rule.algorithm or "") if key == "algorithm" else getattr(rule, key)
+            if value and key not in found:
+                found[key], sources[key] = value, rule.source
+    segment, window = _default_pipeline(layout, on_gpu)
+    return Choice(
+        found.get("algorithm")
+        or registry.estimates(collective.name, Workload(layout, nbytes))[0][1],
+        found.get("segment", segment),
+        found.get("window", window),
+        found.get("rails"),
+        sources,
+    )
+
+
+def _default_pipeline(layout: Layout, on_gpu: bool) -> tuple[int, int]:
+    """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
+    local = len(layout.nodes) == 1
+    if not on_gpu:
+        return (128 * KIB, 8) if local else (256 * KIB, 32)
+    # A kernel launch costs as much as megabytes of copying, but every peer needs a stage.
+    per_peer = max(2 ** (32 * MIB // layout.size).bit_length() // 2, 16 * KIB)
+    return (min(4 * MIB, per_peer), 4) if local else (min(512 * KIB, per_peer), 32)
+
+
+def load_algorithms(config: Config) -> None:
+    """Load the config's plug-ins, and make sure that its rules name what exists."""
+    for path in config.plugins:
+        registry.load_file(path)
+    for rule in config.rule:
+        if rule.collective and rule.collective not in COLLECTIVES:
+            hint = suggest(rule.collective, COLLECTIVES)
+            raise ConfigError(f"{rule.source}: collective = {rule.collective!r} is unknown; {hint}")
+        collectives = [rule.collective] if rule.collective else COLLECTIVES
+        names = sorted({name for each in collectives for name in registry.algorithms(each)})
+        if rule.algorithm and rule.algorithm not in names:
+            hint = suggest(rule.algorithm, names)
+            raise ConfigError(f"{rule.source}: algorithm = {rule.algorithm!r} is unknown; {hint}")
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    """What ranks must agree on, in words. Windows and rails are each rank's own affair."""
+    shaping = (
+        dataclasses.replace(r, window=None, rails=None)
+        for r in config.rule
+        if r.algorithm or r.segment
+    )
+    settings = {"their rules": "; ".join(map(_in_words, shaping)) or "none"}
+    for name in COLLECTIVES:
+        offered = sorted(a.name for a in registry.algorithms(name).values() if a.cost)
+        settings[f"the {name} algorithms to choose from"] = ", ".join(offered)
+    return settings
+
+
+def _in_words(rule: Rule) -> str:
+    given = (
+        f for f in dataclasses.fields(rule) if f.compare and getattr(rule, f.name) != f.default
+    )
+    return "{" + ", ".join(f"{f.name} = {getattr(rule, f.name)}" for f in given) + "}"

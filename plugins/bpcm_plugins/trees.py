@@ -1,0 +1,64 @@
+"""Trees reach n ranks in log2(n) hops."""
+
+import math
+
+from bpcm.plugin import Program, Workload, algorithm
+from bpcm_plugins.phases import gather_up, hand_down
+
+Family = tuple[int | None, list[int]]  # a parent, and children
+
+
+def binomial(p: Program) -> Family:
+    """The children with the most descendants come first."""
+    order = p.ranks_from(p.root)
+    me = order.index(p.rank)
+    reach = me & -me or 2 * p.size
+    steps = [1 << bit for bit in reversed(range(p.size.bit_length()))]
+    return order[me - reach] if me else None, [
+        order[me + s] for s in steps if s < reach and me + s < p.size
+    ]
+
+
+def binomial_cost(w: Workload) -> float:
+    rounds = math.ceil(math.log2(w.size))
+    return w.flat(rounds, rounds * w.nbytes)
+
+
+@algorithm("broadcast", name="binomial_tree", cost=binomial_cost)
+def broadcast(p: Program) -> None:
+    hand_down(p, *binomial(p), p.data)
+
+
+@algorithm("reduce", name="binomial_tree", cost=binomial_cost)
+def reduce(p: Program) -> None:
+    parent, children = binomial(p)
+    gather_up(p, parent, children[::-1], p.data, p.data if parent is None else p.scratch(p.data))
+
+
+def binary(order: list[int], rank: int) -> Family:
+    """The tree of a binary search through `order`, in which even positions are the leaves."""
+    me, parent, low, high = order.index(rank), None, 0, len(order)
+
+    def top(low: int, high: int) -> int:
+        return low + (1 << (high - low).bit_length() - 1) - 1
+
+    while (node := top(low, high)) != me:
+        parent, (low, high) = order[node], (low, node) if me < node else (node + 1, high)
+    return parent, [order[top(a, b)] for a, b in ((low, me), (me + 1, high)) if a < b]
+
+
+def double_tree_cost(w: Workload) -> float:
+    hops = 2 * math.ceil(math.log2(w.size))
+    filling = hops * min(w.nbytes / 2, 256 * 1024)
+    return w.flat(hops, 2 * w.nbytes + filling, hops, min(w.per_node, 2))
+
+
+@algorithm("allreduce", cost=double_tree_cost)
+def double_binary_tree(p: Program) -> None:
+    """Each half goes up and down its own tree. One's leaves are the other's branches."""
+    order, half = p.ranks_from(0), p.data.split(2)
+    trees = [binary(order, p.rank), binary(order[1:] + order[:1], p.rank)]
+    for i, family in enumerate(trees):
+        gather_up(p, *family, half[i], half[i])
+    for i, family in enumerate(trees):
+        hand_down(p, *family, half[i])

@@ -1,0 +1,146 @@
+"""Runs inside the guest. Rank 0 has the rails a0 and a1, and rank 1 their other ends, b0 and b1."""
+
+import os
+import resource
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bpcm
+from testbed.ranks import Ranks, run
+from tests.support import check_collectives, check_sum, failure_of, ramp, ramp_sum, rank
+
+
+def shell(commands):
+    subprocess.run(["sh", "-ec", commands], check=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cables():
+    shell("ip link set lo up")
+    for setting in ("accept_local=1", "rp_filter=0", "arp_ignore=1"):  # both ends are this host
+        for scope in ("all", "default"):
+            Path("/proc/sys/net/ipv4/conf", scope, setting[:-2]).write_text(setting[-1])
+    for i in range(3):
+        shell(f"ip link add a{i} mtu 4200 type veth peer name b{i} mtu 4200")
+        for end, host in ((f"a{i}", 1), (f"b{i}", 2)):
+            shell(f"ip address add 10.77.{i}.{host}/24 dev {end}; ip link set {end} up")
+            if i < 2:  # the third cable is plain Ethernet
+                shell(f"rdma link add r{end} type rxe netdev {end}")
+
+
+def packets(rail):
+    return int(Path(f"/sys/class/infiniband/r{rail}/ports/1/hw_counters/sent_pkts").read_text())
+
+
+def start(cables="01", **settings):
+    return bpcm.init(rails=["ab"[rank()] + cable for cable in cables], **settings)
+
+
+def transports(comm):
+    return [path.transport for path in comm.paths()]
+
+
+def sums():
+    with start() as comm:
+        for count in (0, 1, 3000, 50_001):
+            check_collectives(comm, count)
+        # Pages that were registered and freed must not be taken for their successors.
+        for make in (np.empty, comm.empty) * 2:
+            x = make(1_000_000, np.float32)
+            x[:] = ramp(comm.rank + 2, len(x)) if make is np.empty else ramp(comm.rank, len(x))
+            comm.allreduce(x)
+            expected = (
+                ramp_sum(4, len(x)) - ramp_sum(2, len(x))
+                if make is np.empty
+                else ramp_sum(2, len(x))
+            )
+            np.testing.assert_array_equal(x, expected)
+            del x
+        return transports(comm)
+
+
+def test_right_values_over_both_rails():
+    assert run(sums, "ab") == [["rdma", "rdma"]] * 2
+    for rail in ("a0", "a1", "b0", "b1"):
+        assert packets(rail) > 2 * 256  # of 4 KiB each
+
+
+def cable_fails(cables, cut, mend):
+    with start(cables) as comm:
+        check_sum(comm, 500_000)
+        if comm.rank == 0:
+            threading.Timer(0.2, shell, [cut]).start()
+        failed = np.zeros(1)
+        while failed[0] < 2:
+            check_sum(comm, 500_000)
+            failed[0] = not comm.paths()[0].up
+            comm.allreduce(failed)
+        if comm.rank == 0:
+            shell(mend)
+        before, mended = comm.paths()[0].bytes_sent, np.zeros(1)
+        while mended[0] < 2:
+            check_sum(comm, 500_000)
+            mended[0] = comm.paths()[0].bytes_sent > before + 500_000
+            comm.allreduce(mended)
+        return transports(comm)
+
+
+def test_a_cut_cable_is_survived_and_taken_back():
+    cut = "for end in a0 b0; do tc qdisc add dev $end root netem loss 100%; done"
+    mend = "for end in a0 b0; do tc qdisc delete dev $end root; done"
+    assert run(cable_fails, "ab", "01", cut, mend) == [["rdma", "rdma"]] * 2
+
+
+def test_a_tcp_rail_takes_over_from_an_rdma_port_that_is_set_down():
+    results = run(cable_fails, "ab", "12", "ip link set a1 down", "ip link set a1 up")
+    assert results == [["rdma", "tcp"]] * 2
+
+
+def gpu_memory():
+    from bpcm_transport.ucx.rail import UcxRailDriver
+    from tests import fake_gpu
+
+    gpu = fake_gpu.install(reachable=True)
+    UcxRailDriver.reaches_devices = True
+    with start("0") as comm:
+        check_collectives(comm, 300_000, put=gpu.array, only=["allreduce"])
+        return comm.gpu_paths()[1 - comm.rank]
+
+
+def test_verbs_fetch_from_the_test_devices_memory():
+    assert run(gpu_memory, "ab") == [["GPUDirect", ""]] * 2
+
+
+def with_little_memlock():
+    import ctypes
+
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
+    header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    ctypes.CDLL(None).capget(header, sets)
+    sets[0] &= ~(1 << 14)  # CAP_IPC_LOCK, which lets root ignore the limit
+    ctypes.CDLL(None).capset(header, sets)
+    return failure_of(start)["text"]
+
+
+def test_a_low_memlock_limit_names_the_fix():
+    for text in run(with_little_memlock, "ab"):
+        assert "memlock limit is 64 KiB" in text
+        assert "ulimit -l unlimited" in text
+
+
+def with_the_ucx_from_pypi():
+    del os.environ["BPCM_UCX"]
+    before = packets("a0")
+    with start("0") as comm:
+        check_sum(comm, 100_000)
+        return transports(comm), packets("a0") - before
+
+
+def test_it_never_drops_to_tcp_silently():
+    with Ranks(with_the_ucx_from_pypi, "ab", env={"BPCM_UCX": "unset"}) as ranks:
+        assert [transports for transports, _ in ranks.results()] == [["tcp"]] * 2
+        assert "uses TCP on a0, which can do RDMA" in ranks.log(0)
