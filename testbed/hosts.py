@@ -108,14 +108,12 @@ class Cluster:
             chain = (
                 f"type filter hook ingress device {interface} priority 0; {rule if loss else ''}"
             )
-            where.run(
-                "nft",
-                "-f",
-                "-",
-                input=f"add table {table}\ndelete table {table}\ntable {table} {{\nchain c {{\n{chain}\n}}\n}}\n",
-            )
+            anew = f"add table {table}\ndelete table {table}\n"
+            rules = f"table {table} {{\nchain c {{\n{chain}\n}}\n}}\n"
+            where.run("nft", "-f", "-", input=anew + rules)
 
     def repair(self, rail: str, host: int = 0) -> None:
+        self.hosts[host].ip(f"link set {rail} up")
         self.cut(rail, host, loss=0)
 
     def _ends(self, link: str) -> list[tuple[Host, str]]:

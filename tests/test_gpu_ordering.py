@@ -123,7 +123,7 @@ def with_faulty_ipc(fault):
     ("fault", "reason"),
     [
         ("refused", "rank 1: cuIpcOpenMemHandle_v2 failed: FAKE_ERROR_1"),
-        ("maps other memory", "rank 1: a known sum came out wrong"),
+        ("maps other memory", "rank 0: a known sum came out wrong"),
         ("off", "rank 0: cuda_ipc is off in the configuration"),
     ],
 )

@@ -19,6 +19,8 @@ from bpcm_transport.native.system import MILLISECOND
 from bpcm_transport.network.transport import Route
 
 SILENCE = 500 * MILLISECOND
+#: A peer that is running has this long to answer on a rail too; longer while they are connecting.
+GRACE, FIRST_GRACE = 300 * MILLISECOND, 5000 * MILLISECOND
 #: How long a path may take to come up, or to come back, before that is worth a warning.
 FIRST_CONTACT_TICKS = 15
 log = logging.getLogger("bpcm")
@@ -28,8 +30,8 @@ class RailWatch:
     def __init__(self, network: Network, send: Callable[[Detour], None]) -> None:
         self._network, self._striping, self._send = network, network.striping, send
         self._me = network.job.describe(network.rank)
-        #: For each peer that has been asked: when, and whether it has answered.
-        self._asked: dict[int, tuple[int, bool]] = {}
+        #: For each peer that has been asked: when, and when it answered.
+        self._asked: dict[int, tuple[int, int]] = {}
         self._offered: set[int] = set()
         self._down_ticks: dict[tuple[int, int], int] = {}
         self._reported: set[tuple[int, int]] = set()
@@ -41,15 +43,16 @@ class RailWatch:
             self._striping.troubled() | {peer for peer, _ in self._down_ticks} | self._detoured
         ):
             self._report_paths(peer)
-            silent_since = self._striping.lanes[peer].unanswered_since
-            asked_at, answered = self._asked.get(peer, (0, False))
+            lane = self._striping.lanes[peer]
+            asked_at, answered_at = self._asked.get(peer, (0, 0))
+            silent_since, grace = lane.unanswered_since, GRACE if lane.heard_at else FIRST_GRACE
             if not silent_since or now - silent_since < SILENCE:
                 self._asked.pop(peer, None)
-            elif answered and asked_at > silent_since:
+            elif answered_at > silent_since and now - answered_at > grace:
                 self._give_up_rails(peer)
                 del self._asked[peer]
-            elif now - asked_at > SILENCE:
-                self._asked[peer] = now, False
+            elif answered_at < silent_since and now - asked_at > SILENCE:
+                self._asked[peer] = now, 0
                 self._send(Detour(self._network.rank, peer, "ask"))
         if self._reported != before:  # a frozen daemon must not hold up the control thread
             threading.Thread(
@@ -63,7 +66,7 @@ class RailWatch:
         if message.step == "ask":
             self._send(Detour(self._network.rank, peer, "here"))
         elif message.step == "here" and peer in self._asked:
-            self._asked[peer] = self._asked[peer][0], True
+            self._asked[peer] = self._asked[peer][0], time.monotonic_ns()
         elif (
             message.rail
             and not self._striping.routes[peer][-1].standby

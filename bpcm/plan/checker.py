@@ -223,7 +223,7 @@ class _Run:
                     if writer is None
                     else f"it is last written by {rank.name(writer)}"
                 )
-                part = f"part {unit} of {rank.program.output.stop * self._units} of rank {rank.number}'s output"
+                part = f"part {unit} of the output of rank {rank.number}"
                 wanted = set(
                     collective.origins(rank.number, unit // self._units, len(self._ranks), root)
                 )

@@ -41,7 +41,7 @@ def start(cables="01", **settings):
 
 
 def transports(comm):
-    return [path.transport for path in comm.paths()]
+    return [path.transport for path in comm.paths() if path.rail != "lo"]
 
 
 def sums():

@@ -37,7 +37,7 @@ def test_in_the_guest(request):
     variables = PORTABLE | {"BPCM_UCX": str(guest.UCX), "TESTBED_WITHOUT_TORCH": "1"}
     command = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]
     command += ["-m", "pytest", "--noconftest", "--disable-plugin-autoload", "--color=no"]
-    command += ["-q", "--durations=0", "--tb=short", "tests/rdma/in_guest.py"]
+    command += ["-q", "--disable-warnings", "--tb=short", "tests/rdma/in_guest.py"]
     status, output = guest.run(shlex.join(command), timeout=600)
     print(output)
     assert status == 0

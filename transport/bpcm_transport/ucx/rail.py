@@ -26,7 +26,10 @@ _TCP_SETTINGS = {
     "ZCOPY_THRESH": "4096",
 }
 _RDMA_SETTINGS = {
-    "TLS": "rc",
+    # Connections are set up over TCP. UD, the default, aborts the process if a port goes down.
+    "TLS": r"\rc_verbs,\rc_mlx5,tcp:aux",
+    "TCP_CONN_NB": "y",
+    "TCP_MAX_NUM_EPS": "inf",
     "RNDV_SCHEME": "get_zcopy",
     # By default a cut cable gives no error for a minute, and holds on to its queues meanwhile.
     "RC_RETRY_COUNT": "3",
@@ -72,7 +75,7 @@ class UcxRailDriver:
                 "WARN_INVALID_CONFIG": "n",
             }
         self._context, self._worker = _open(
-            interface, {**settings, "NET_DEVICES": verbs_device or interface}
+            interface, {**settings, "NET_DEVICES": ",".join(filter(None, (verbs_device, interface)))}
         )
         self.address = bytes(self._worker.address)
         self.state = messages.UcxRail.new(

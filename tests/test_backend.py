@@ -1,0 +1,114 @@
+"""`init_process_group("bpcm")` against Gloo."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from testbed.ranks import clean_environment, run
+from tests.test_commands import BPCM, call, succeed
+
+
+def results_over(backend, programs):
+    import torch.distributed as dist
+
+    store = f"file://{os.environ['FOLDER']}/store-{backend}"
+    dist.init_process_group(
+        backend, store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+    )
+    results = {name: [x.detach().clone() for x in program()] for name, program in programs.items()}
+    dist.barrier()
+    dist.destroy_process_group()
+    return results
+
+
+def programs_match_gloo():
+    import torch
+
+    import bpcm.torch
+    from tests import torch_programs
+
+    programs = {program.__name__: program for program in torch_programs.PROGRAMS}
+    hooked = {"hook": lambda: torch_programs.ddp_modes(bpcm.torch.register)}
+    expected, got = results_over("gloo", programs | hooked), results_over("bpcm", programs | hooked)
+    got["hook over gloo"], expected["hook over gloo"] = expected["hook"], expected["ddp_modes"]
+    expected["hook"] = expected["ddp_modes"]
+    for name in expected:
+        inexact = 2e-3 if name == "compression_hooks" else 1e-5
+        tolerance = 0 if os.environ["WORLD_SIZE"] == "2" else inexact
+        message = lambda text, name=name: f"{name}: {text}"  # noqa: E731
+        torch.testing.assert_close(got[name], expected[name], rtol=0, atol=tolerance, msg=message)
+
+
+@pytest.mark.parametrize("where", [2, "aab"])
+def test_programs_match_gloo(where, tmp_path):
+    run(programs_match_gloo, where, env={"FOLDER": str(tmp_path)})
+
+
+def beyond_gloo():
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    from tests.torch_programs import ddp, fit
+
+    dist.init_process_group("bpcm")
+    me, n = dist.get_rank(), dist.get_world_size()
+    # Callbacks that start collectives, over many buckets.
+    model = ddp()
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, 2, 2), powerSGD_hook.powerSGD_hook)
+    digest = sum(weight.double().sum().item() for weight in fit(model, steps=30))
+
+    uneven = [torch.empty(r + 1) for r in range(n)]
+    dist.all_gather(uneven, torch.full((me + 1,), me + 1.0))
+    assert [part.tolist() for part in uneven] == [[r + 1] * (r + 1) for r in range(n)]
+    dist.reduce_scatter(mine := torch.empty(me + 1), uneven)
+    assert mine.tolist() == [n * (me + 1)] * (me + 1)
+    dist.all_reduce(x := torch.ones(2), dist._make_nccl_premul_sum(0.5))
+    assert x.tolist() == [n / 2] * 2
+    dist.destroy_process_group()
+    return digest
+
+
+def test_what_gloo_cannot_do():
+    assert len(set(run(beyond_gloo, 3))) == 1
+
+
+def peer_leaves_training():
+    import torch.distributed as dist
+
+    from tests.torch_programs import ddp, fit
+
+    dist.init_process_group("bpcm")
+    model = ddp(broadcast_buffers=False)
+    fit(model)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"rank 1 on .* left the job without calling"):
+            fit(model)
+
+
+def test_a_failure_comes_out_of_ddps_own_allreduce():
+    run(peer_leaves_training, 2)
+
+
+def test_it_needs_no_import(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, sys, torch\n"
+        "assert 'numba' not in sys.modules\n"
+        "torch.distributed.init_process_group('bpcm')\n"
+        "torch.distributed.all_reduce(x := torch.ones(1))\n"
+        "os.write(1, b'%d' % x.item())\n"
+    )
+    assert succeed(*BPCM, "run", "-n", "2", tmp_path / "job.py") == "22"
+
+
+@pytest.mark.timeout(600)
+def test_torchs_own_suite(tmp_path):
+    env = clean_environment() | {"TEMP_DIR": str(tmp_path)}
+    done = call(sys.executable, "-m", "tests.torch_suite", env=env, timeout=580)
+    print(done.stdout[-6000:], done.stderr[-6000:])
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= 87
+    assert all(
+        "monitored_barrier" in name for name in re.findall(r"^failed: (\w+)", done.stdout, re.M)
+    )

@@ -1,0 +1,180 @@
+"""Rails that are uneven, fail and come back, on hosts in network namespaces."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+
+import bpcm
+from bpcm.daemon import protocol
+from testbed.faults import fault_run, sums_until_told
+from testbed.ranks import Ranks, run
+from tests.support import check_sum, failure_of
+from tests.test_daemon import daemon, folder  # noqa: F401
+
+MIB = 2**20
+
+
+@contextmanager
+def job(hosts, folder, **settings):  # noqa: F811
+    """Every call of this job must give the bits of its first, undisturbed one."""
+    with Ranks(sums_until_told, hosts, str(folder), [5, 1_000_001], settings) as ranks:
+        ranks.reached("running")
+        yield ranks
+        (folder / "stop").touch()
+        ranks.outcome = ranks.results()
+
+
+def wait_for_traffic(host, link, nbytes=4 * MIB):
+    start, deadline = host.sent_bytes()[link], time.monotonic() + 30
+    while host.sent_bytes()[link] < start + nbytes:
+        assert time.monotonic() < deadline, f"{link} stays idle"
+        time.sleep(0.05)
+
+
+def test_uneven_rails_share_by_their_speed(cluster, tmp_path):
+    net = cluster(2, [400, 200, 100, 25])
+    with job(net.hosts, tmp_path):
+        before = net.hosts[0].sent_bytes()
+        wait_for_traffic(net.hosts[0], "rail0", 80 * MIB)
+        after = net.hosts[0].sent_bytes()
+    sent = [after[rail] - before[rail] for rail in net.rails]
+    assert [each / sent[0] for each in sent] == pytest.approx([1, 1 / 2, 1 / 4, 1 / 16], rel=0.4)
+
+
+@pytest.mark.parametrize("fault", ["cut", "down"])
+def test_a_rail_fails_and_is_taken_back(cluster, tmp_path, fault):
+    net = cluster(2, [500] * 3)
+    with job(net.hosts, tmp_path) as ranks:
+        net.cut("rail0") if fault == "cut" else net.hosts[1].ip("link set rail0 down")
+        ranks.reached("rail0 from rank")
+        assert "is dead" in ranks.log(0)
+        wait_for_traffic(net.hosts[0], "rail1")
+        net.repair("rail0", 0 if fault == "cut" else 1)
+        for host in net.hosts:
+            wait_for_traffic(host, "rail0")
+        ranks.reached("works again")
+    assert [path["failures"] > 0 for path in ranks.outcome[0]["paths"]] == [True, False, False]
+    assert net.hosts[0].sent_bytes()["mgmt"] < 100_000
+
+
+def test_a_rail_that_is_dead_from_the_start(cluster, tmp_path):
+    net = cluster(2, [500] * 2)
+    net.cut("rail0")
+    with job(net.hosts, tmp_path) as ranks:
+        ranks.reached("is dead")
+        net.repair("rail0")
+        wait_for_traffic(net.hosts[0], "rail0")
+
+
+def test_a_flapping_rail_rests_ever_longer(cluster, tmp_path):
+    net = cluster(2, [500] * 2)
+    with job(net.hosts, tmp_path) as ranks:
+        for _ in range(14):
+            net.cut("rail0")
+            time.sleep(0.3)
+            net.repair("rail0")
+            time.sleep(0.5)
+    assert 2 <= ranks.outcome[0]["paths"][0]["failures"] <= 8
+
+
+def test_with_every_rail_dead_it_takes_the_management_network_and_returns(cluster, tmp_path):
+    net = cluster(2, [500] * 2)
+    with job(net.hosts, tmp_path) as ranks:
+        assert "10.200.0.2" not in net.hosts[1].run("ss", "-ltn")
+        for rail in net.rails:
+            net.cut(rail)
+        wait_for_traffic(net.hosts[0], "mgmt")
+        ranks.reached("carrying on over the management network")
+        net.repair("rail1")
+        for host in net.hosts:
+            wait_for_traffic(host, "rail1")
+        before = net.hosts[0].sent_bytes()["mgmt"]
+        wait_for_traffic(net.hosts[0], "rail1", 16 * MIB)
+        assert net.hosts[0].sent_bytes()["mgmt"] < before + 100_000
+
+
+def test_without_the_fallback_it_waits_for_a_repair(cluster, tmp_path):
+    net = cluster(2, [500])
+    with job(net.hosts, tmp_path, management_fallback=False):
+        net.cut("rail0")
+        time.sleep(3)
+        net.repair("rail0")
+        wait_for_traffic(net.hosts[0], "rail0")
+    assert net.hosts[0].sent_bytes()["mgmt"] < 100_000
+
+
+def stuck():
+    with bpcm.init(management_fallback=False, timeout=3) as comm:
+        return failure_of(lambda: check_sum(comm, 100_000))
+
+
+def test_without_the_fallback_a_dead_network_is_named(cluster):
+    net = cluster(2, [None])
+    net.cut("rail0")
+    for failure in run(stuck, net.hosts):
+        assert failure["type"] == "NetworkError"
+        assert "rank 0 waits for rank 1" in failure["text"]
+
+
+def test_a_stopped_rank_costs_no_rail(cluster, tmp_path):
+    net = cluster(2, [500] * 3)
+    with job(net.hosts, tmp_path) as ranks:
+        for seconds in (0.2, 0.7, 4):
+            os.kill(ranks.processes[1].pid, signal.SIGSTOP)
+            time.sleep(seconds)
+            os.kill(ranks.processes[1].pid, signal.SIGCONT)
+            wait_for_traffic(net.hosts[0], "rail0")
+        assert ranks.log(0) == ranks.log(1) == "running\n"
+    for outcome in ranks.outcome:
+        assert [path["failures"] for path in outcome["paths"]] == [0, 0, 0]
+
+
+def test_a_rule_keeps_operations_to_its_rails(cluster, tmp_path):
+    net = cluster(2, [500] * 2)
+    with job(net.hosts, tmp_path, rule={"min_size": "1MiB", "rails": "rail1"}):
+        wait_for_traffic(net.hosts[0], "rail1", 20 * MIB)
+    assert net.hosts[0].sent_bytes()["rail0"] < 100_000
+
+
+def test_hosts_with_different_nics(cluster, tmp_path):
+    net = cluster(3, [500] * 3)
+    net.hosts[1].ip("link delete rail0", "link set rail1 down", "link set rail1 name zz9 up")
+    with job(net.hosts, tmp_path):
+        for host, links in zip(
+            net.hosts, (net.rails[1:], ["zz9", "rail2"], net.rails), strict=True
+        ):
+            for link in links:
+                wait_for_traffic(host, link)
+
+
+def test_the_next_job_starts_knowing(cluster, folder):  # noqa: F811
+    from bpcm.config import Config
+    from bpcm.daemon.client import DaemonClient
+
+    net, socket = cluster(2, [200, 500]), str(folder / "s")
+    net.cut("rail1")
+    with daemon(socket, prefix=net.hosts[0].prefix):
+        with Ranks(with_daemon, net.hosts, socket) as ranks:
+            ranks.results()
+        question = protocol.Register("next", "", 0, 2, None, net.hosts[0].address)
+        health = DaemonClient(Config(socket=socket)).ask(question, protocol.Registered).health
+    assert (health["rail0"].up, health["rail1"].up) == (True, False)
+    assert health["rail0"].bytes_per_second == pytest.approx(25e6, rel=0.5)
+
+
+def with_daemon(socket):
+    with bpcm.init(socket=socket if os.environ["RANK"] == "0" else None) as comm:
+        check_sum(comm, 3_000_000)
+
+
+def test_a_short_seeded_fault_run(cluster, tmp_path):
+    outcomes = fault_run(cluster(4, [1000] * 3), 100, 0, tmp_path)
+    assert len({outcome["digest"] for outcome in outcomes}) == 1
+    assert sum(path["failures"] for outcome in outcomes for path in outcome["paths"]) > 10
+    for outcome in outcomes:
+        (memory_before, _), (memory_after, descriptors) = outcome["usage"]
+        assert memory_after - memory_before < 64 * MIB
+        assert descriptors < 150

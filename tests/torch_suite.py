@@ -1,0 +1,36 @@
+"""Runs torch's own distributed tests on three ranks, with Gloo's place taken by BPCM."""
+
+import multiprocessing
+import os
+import sys
+import unittest
+
+os.environ.update(BACKEND="gloo", WORLD_SIZE="3", GLOO_SOCKET_IFNAME="lo")
+
+import torch.distributed as dist
+from torch.testing._internal.distributed import distributed_test
+
+import testbed.preload  # noqa: F401
+
+init_process_group = dist.init_process_group
+
+
+def init_with_bpcm(backend=None, *args, **options):
+    return init_process_group("bpcm", *args, **options)
+
+
+class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+
+if __name__ == "__main__":
+    dist.init_process_group = init_with_bpcm
+    names = sys.argv[1:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
+    result = unittest.TestResult()
+    unittest.TestSuite(map(Suite, names)).run(result)
+    failed = result.failures + result.errors
+    for test, trace in failed:
+        print(f"failed: {test._testMethodName}\n{trace[-700:]}")
+    print(result.testsRun - len(failed) - len(result.skipped), "passed")
