@@ -3,12 +3,12 @@ VENV := .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALL := $(VENV)/bin/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint tools bench test-rdma test-gpu bench-gpu gpu-deps test-waits test-trainers
 
 demo: $(VENV)/.demo
 	examples/demo.sh $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
-test: lint
+test: lint tools
 	$(VENV)/bin/pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -17,8 +17,34 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(VENV)/.dev
+tools: $(VENV)/.dev
+	$(VENV)/bin/python -m testbed.packages
+
+bench: tools
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+test-rdma: tools
+	BPCM_TESTS_MUST_NOT_SKIP=1 $(VENV)/bin/pytest --capture=no tests/rdma
+
+test-waits: tools
+	$(VENV)/bin/python -m tests.without_each_wait
+
+test-trainers: tools
+	$(INSTALL) . transformers accelerate lightning
+	$(VENV)/bin/pytest tests/trainers.py
+
+# These two install nothing, so they work offline. `make gpu-deps` fetches what is often missing.
+FROM_CHECKOUT := PYTHONPATH=.:transport:plugins:.cache/gpu-deps
+
+test-gpu:
+	$(FROM_CHECKOUT) $(PYTHON) -m pytest --noconftest tests/gpu $(ARGS)
+
+bench-gpu:
+	$(FROM_CHECKOUT) $(PYTHON) -m benchmarks gpu
+
+gpu-deps:
+	$(PYTHON) -m pip install --upgrade --target .cache/gpu-deps --only-binary :all: \
+		$(if $(FOR_PYTHON),--python-version $(FOR_PYTHON)) pyzmq msgspec
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -4,7 +4,8 @@ import importlib
 from testbed import hosts
 
 #: Whether each needs hosts in network namespaces.
-SECTIONS = {"node": False, "startup": False, "rails": True, "ddp": True}
+SECTIONS = dict.fromkeys(("node", "startup", "gpu"), False)
+SECTIONS |= dict.fromkeys(("rails", "ddp", "collectives", "failover", "soak"), True)
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")

@@ -36,6 +36,9 @@ def main():
         report.row("Open MPI", *open_mpi_times())
     else:
         report.row("Open MPI: not run, as installing it needs micromamba")
+    report.row(
+        "BPCM, `dist.all_reduce`", *report.slowest(run(timing.torch_times, 2, SIZES, "bpcm"))
+    )
     for name, shared in (("NumPy arrays", False), ("`comm.empty`", True)):
         times = run(timing.bpcm_times, 2, SIZES, shared, fresh=True)
         report.row(f"BPCM, {name}", *report.slowest(times))

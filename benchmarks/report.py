@@ -6,7 +6,10 @@ def slowest(times_by_rank):
 
 
 def duration(seconds):
-    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+    scale, unit = next(
+        (s, u) for s, u in ((1, "s"), (1e3, "ms"), (1e6, "µs")) if seconds * s >= 0.9995 or s == 1e6
+    )
+    return f"{seconds * scale:.3g} {unit}"
 
 
 def size(nbytes):

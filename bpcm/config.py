@@ -82,6 +82,13 @@ def _segment(value: object) -> int:
     return nbytes - nbytes % 64
 
 
+def _ports(value: object) -> tuple[int, int]:
+    ends = re.fullmatch(r"\s*(\d{4,5})\s*[-\u2013]\s*(\d{4,5})\s*", str(value))
+    if not ends or not 1024 <= int(ends[1]) < int(ends[2]) < 65535:
+        raise ValueError('expected a range from 1024 to 65534, such as "61000-61999"')
+    return int(ends[1]), int(ends[2])
+
+
 def _name(value: object) -> str:
     return _text(value).lower().replace("-", "_")
 
@@ -136,6 +143,7 @@ class Config:
     """docs/configuration.md describes each setting."""
 
     rails: tuple[str, ...] | None = _setting(None, _names, "BPCM_RAILS")
+    ports: tuple[int, int] = _setting((61000, 61999), _ports)
     management_fallback: bool = _setting(True, _flag)
     socket: str = _setting(DEFAULT_SOCKET, _text, "BPCM_SOCKET")
     node: str | None = _setting(None, _text, "BPCM_NODE")

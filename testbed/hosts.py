@@ -69,12 +69,15 @@ class Host:
 
 
 class Cluster:
-    def __init__(self, hosts: int, rails: Sequence[float | None], mtu: int = 9000) -> None:
+    def __init__(
+        self, hosts: int, rails: Sequence[float | None], mtu: int = 9000, one_subnet: bool = False
+    ) -> None:
         """`rails` gives each one's rate in Mbit/s; None leaves it unshaped."""
         name = f"bpcm-{secrets.token_hex(3)}"
         self.hosts = [Host(f"{name}-{h}", f"10.200.0.{h + 1}") for h in range(hosts)]
         self.rails = [f"rail{r}" for r in range(len(rails))]
         self._switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
+        self._one_subnet = one_subnet
         self._made: list[Host] = []
 
     def __enter__(self) -> Self:
@@ -131,10 +134,11 @@ class Cluster:
             self._made.append(host)
         self._switch.ip(*(line for link in ("mgmt", *self.rails) for line in self._wiring(link)))
         for h, host in enumerate(self.hosts):
-            addresses = {rail: f"10.201.{r}.{h + 1}" for r, rail in enumerate(self.rails)}
-            addresses["mgmt"] = host.address
+            prefix = 16 if self._one_subnet else 24
+            addresses = {rail: f"10.201.{r}.{h + 1}/{prefix}" for r, rail in enumerate(self.rails)}
+            addresses["mgmt"] = f"{host.address}/24"
             host.ip(
-                *(f"address add {address}/24 dev {link}" for link, address in addresses.items()),
+                *(f"address add {address} dev {link}" for link, address in addresses.items()),
                 *(f"link set {link} up" for link in ("lo", *addresses)),
                 "route add default dev mgmt",
             )

@@ -11,7 +11,7 @@ import bpcm
 from bpcm.daemon import protocol
 from testbed.faults import fault_run, sums_until_told
 from testbed.ranks import Ranks, run
-from tests.support import check_sum, failure_of
+from tests.support import NET_ADMIN, check_sum, drop_capability, failure_of
 from tests.test_daemon import daemon, folder  # noqa: F401
 
 MIB = 2**20
@@ -148,6 +148,36 @@ def test_hosts_with_different_nics(cluster, tmp_path):
         ):
             for link in links:
                 wait_for_traffic(host, link)
+
+
+def test_rails_on_one_subnet_each_carry_their_own_traffic(cluster, tmp_path):
+    net = cluster(2, [500] * 3, one_subnet=True)
+    with job(net.hosts, tmp_path) as ranks:
+        for host in net.hosts:
+            for rail in net.rails:
+                wait_for_traffic(host, rail)
+        # Other programs' traffic is routed as before.
+        assert "dev rail0" in net.hosts[0].run(
+            "ip", "route", "get", "10.201.2.2", "from", "10.201.2.1"
+        )
+        net.hosts[0].ip("link set rail2 down")
+        ranks.reached("rail2 from rank")
+        net.repair("rail2")
+        wait_for_traffic(net.hosts[0], "rail2")
+
+
+def without_privilege():
+    drop_capability(NET_ADMIN)
+    with bpcm.init() as comm:
+        check_sum(comm, 1_000_000)
+        return [path.rail for path in comm.paths()]
+
+
+def test_a_rail_that_cannot_be_steered_is_left_out_with_the_fix(cluster):
+    with Ranks(without_privilege, cluster(2, [None] * 2, one_subnet=True).hosts) as ranks:
+        assert ranks.results() == [["rail0"]] * 2
+        assert "does not use rail1, whose traffic would leave by rail0" in ranks.log(0)
+        assert "ip -4 rule add" in ranks.log(0)
 
 
 def test_the_next_job_starts_knowing(cluster, folder):  # noqa: F811

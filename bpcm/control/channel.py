@@ -87,6 +87,13 @@ class Channel:
         self._loop.close()
         self._context.term()
 
+    def disown(self) -> None:
+        """In a forked child, whose copies of the connections would hide the parent's death."""
+        ends = filter(None, (self.member, self._coordinator))
+        with open(os.devnull) as nothing:
+            for descriptor in (descriptor for end in ends for descriptor in end.connections):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
     async def _decide(
         self, hellos: list[protocol.Hello], host: str
     ) -> protocol.Invitation | protocol.Verdict:

@@ -31,7 +31,7 @@ class Coordinator:
         self.port = int(self._router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._identities: dict[int, bytes] = {}
         self._ranks: dict[bytes, int] = {}
-        self._connections: dict[int, int] = {}
+        self.connections: dict[int, int] = {}
         self._cards: dict[int, protocol.Card] = {}
         self._left: dict[int, protocol.Goodbye] = {}
         self._dead: set[int] = set()
@@ -50,7 +50,7 @@ class Coordinator:
             # The monitor goes first, as a new connection may reuse a closed one's descriptor.
             if self._monitor in dict(await poller.poll()):
                 descriptor = parse_monitor_message(await self._monitor.recv_multipart())["value"]
-                if (rank := self._connections.pop(descriptor, None)) is not None:
+                if (rank := self.connections.pop(descriptor, None)) is not None:
                     loop.call_later(GOODBYE_SECONDS, self._disconnected, rank)
             else:
                 identity, *_, frame = await self._router.recv_multipart(copy=False)
@@ -77,7 +77,7 @@ class Coordinator:
             case protocol.Join(joiner, card) if 0 <= joiner < self._size:
                 self._identities[joiner], self._ranks[identity] = identity, joiner
                 self._cards[joiner] = card
-                self._connections[int(frame.get(zmq.SRCFD))] = joiner
+                self.connections[int(frame.get(zmq.SRCFD))] = joiner
                 if self._verdict:
                     self._send([joiner], self._verdict)
                 elif len(self._cards) == self._size:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from bpcm.config import Config
 from bpcm.control import protocol
@@ -69,7 +70,8 @@ class Member:
         self._link.maxmsgsize, self._link.linger = protocol.LARGEST_MESSAGE, 1000
         self._link.tcp_keepalive, self._link.tcp_keepalive_idle = 1, 60  # or firewalls forget it
         self._link.handshake_ivl = 0  # a busy rank 0 may be slow to answer
-        self._monitor = self._link.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._monitor = self._link.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        self.connections: list[int] = []
         self._link.connect(endpoint(address, job.coordinator_port))
         self.verdict: protocol.Verdict | None = None
         self._ready = False
@@ -167,7 +169,11 @@ class Member:
             self._news.set()
 
     async def _notice_disconnection(self) -> None:
+        self.connections.append(
+            parse_monitor_message(await self._monitor.recv_multipart())["value"]
+        )
         await self._monitor.recv_multipart()
+        self.connections.clear()
         await asyncio.sleep(GOODBYE_SECONDS)
         # Or it would keep knocking at a port that may come to be someone else's.
         self._link.disconnect(self._link.getsockopt_string(zmq.LAST_ENDPOINT))

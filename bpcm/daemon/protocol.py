@@ -39,6 +39,10 @@ class Register(Message):
 
 class Registered(Message):
     rails: list[RailInfo]
+    #: The range of TCP ports to listen on.
+    ports: tuple[int, int]
+    #: What the operator should know about this node.
+    notes: list[str] = []
     #: There was no spare interface, so `rails` is the management network's.
     on_management: bool = False
     #: What earlier jobs found, by rail.

@@ -33,7 +33,7 @@ def require_interfaces(names: Sequence[str]) -> None:
 def named_rails(names: Sequence[str]) -> list[RailInfo]:
     """Those that work now: a job should start even though one of its NICs is down."""
     require_interfaces(names)
-    usable = _usable_interfaces()
+    usable = usable_interfaces()
     return [RailInfo(name, usable[name][0]) for name in names if name in usable]
 
 
@@ -42,7 +42,7 @@ def spare_rails(control_address: str) -> list[RailInfo]:
     main = _default_route_interfaces() | {rail.name for rail in management_rail(control_address)}
     return [
         RailInfo(name, addresses[0])
-        for name, addresses in sorted(_usable_interfaces().items())
+        for name, addresses in sorted(usable_interfaces().items())
         if name not in main
         and not name.startswith(VIRTUAL_PREFIXES)
         and not ipaddress.ip_interface(addresses[0]).is_loopback
@@ -52,13 +52,13 @@ def spare_rails(control_address: str) -> list[RailInfo]:
 def management_rail(control_address: str) -> list[RailInfo]:
     return [
         RailInfo(name, address)
-        for name, addresses in _usable_interfaces().items()
+        for name, addresses in usable_interfaces().items()
         for address in addresses
         if address.partition("/")[0] == control_address
     ]
 
 
-def _usable_interfaces() -> dict[str, list[str]]:
+def usable_interfaces() -> dict[str, list[str]]:
     """Those with a link and an address; IPv4 addresses first, as UCX prefers them."""
     running = {name for name, link in psutil.net_if_stats().items() if link.isup}
     usable: dict[str, list[str]] = {}

@@ -7,6 +7,7 @@ import psutil
 from bpcm.config import Config
 from bpcm.daemon import protocol, rails
 from bpcm.daemon.routes import pair_rails
+from bpcm.daemon.steering import steer
 from bpcm.errors import ConfigError
 
 
@@ -49,21 +50,30 @@ class NodeService:
         return reply
 
     def _rails_for(self, request: protocol.Register) -> protocol.Registered:
+        ports = self._config.ports
         if request.control_address is None:
-            return protocol.Registered([])
+            return protocol.Registered([], ports)
         names = self._config.rails if request.rails is None else request.rails
         found = rails.named_rails(names) if names else rails.spare_rails(request.control_address)
+        if names and not found:
+            raise ConfigError(f"none of the rails {', '.join(names)} is up with an address")
+        down = sorted(set(names or ()) - {rail.name for rail in found})
+        found, notes = steer(found, ports)
+        notes += [f"does not use {name}, which is down or has no address" for name in down]
         if found:
-            known = {
-                rail.name: self._health[rail.name] for rail in found if rail.name in self._health
-            }
-            return protocol.Registered(found, health=known)
-        lack = f"none of the rails {', '.join(names)} is up with an address" if names else ""
-        if lack or not self._config.management_fallback:
-            raise ConfigError(lack or "there is no spare interface, and management_fallback is off")
-        return protocol.Registered(rails.management_rail(request.control_address), True)
+            known = {r.name: self._health[r.name] for r in found if r.name in self._health}
+            return protocol.Registered(found, ports, notes, health=known)
+        if not self._config.management_fallback:
+            raise ConfigError("there is no spare interface, and management_fallback is off")
+        return protocol.Registered(
+            rails.management_rail(request.control_address), ports, notes, True
+        )
 
     def _note_health(self, health: dict[str, protocol.RailHealth]) -> None:
+        # A rail loses its routes when it is set down.
+        steer(
+            rails.named_rails([name for name in health if not health[name].up]), self._config.ports
+        )
         rails.require_interfaces(list(health))  # which also bounds the table
         for name, new in health.items():
             old = self._health.get(name, new)

@@ -29,6 +29,8 @@ def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent:
     may_hold = peer.engine.impatient or not peer.lane.waits_in_place
     op = peer.engine.active.first
     while op and (op.number != header.number or op.stream.id != header.stream):
+        if op.stream.id == header.stream and header.number < op.stream.oldest:
+            fail(peer.engine, Cause.MISMATCH, peer.rank, header)  # we finished that one without it
         op = op.next
     if op:
         return _accept(op, peer, header, payload, nbytes, loan, may_hold != 0)

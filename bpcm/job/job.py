@@ -194,6 +194,7 @@ def _disown_all() -> None:
         job._end(
             f"this communicator belongs to process {os.getppid()}; a forked child cannot use it"
         )
+        job._channel.disown()
         # Never free it, not even at exit: UCX would shut down what the parent is using.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
     _open_jobs.clear()

@@ -32,6 +32,9 @@ class Network:
         self._daemon, self._health = daemon, given.health
         #: One rank speaks for its node.
         self.is_spokesman = job.node_of.index(job.node_of[rank]) == rank
+        self._ports = given.ports
+        for note in given.notes:
+            self._warn(note)
         if given.on_management:
             names = ", ".join(rail.name for rail in given.rails)
             self._warn(
@@ -54,7 +57,8 @@ class Network:
         if rail.name not in self.striping.rails:
             devices = self._verbs_devices
             self.striping.add_rail(
-                rail.name, UcxRailDriver(rail.name, devices.get(rail.name), bool(devices))
+                rail.name,
+                UcxRailDriver(rail.name, self._ports, devices.get(rail.name), bool(devices)),
             )
         driver = self.striping.rails[rail.name]
         return RailCard(rail.name, rail.address, driver.transport, driver.address)

@@ -21,6 +21,8 @@ from bpcm_transport.network.transport import Route
 SILENCE = 500 * MILLISECOND
 #: A peer that is running has this long to answer on a rail too; longer while they are connecting.
 GRACE, FIRST_GRACE = 300 * MILLISECOND, 5000 * MILLISECOND
+#: The daemon may have to restore a dead rail's routes, so it is told again this often.
+REMINDER = 2000 * MILLISECOND
 #: How long a path may take to come up, or to come back, before that is worth a warning.
 FIRST_CONTACT_TICKS = 15
 log = logging.getLogger("bpcm")
@@ -36,6 +38,7 @@ class RailWatch:
         self._down_ticks: dict[tuple[int, int], int] = {}
         self._reported: set[tuple[int, int]] = set()
         self._detoured: set[int] = set()
+        self._told_at = 0
 
     def tick(self) -> None:
         now, before = time.monotonic_ns(), set(self._reported)
@@ -54,7 +57,9 @@ class RailWatch:
             elif answered_at < silent_since and now - asked_at > SILENCE:
                 self._asked[peer] = now, 0
                 self._send(Detour(self._network.rank, peer, "ask"))
-        if self._reported != before:  # a frozen daemon must not hold up the control thread
+        if self._reported != before or (self._reported and now - self._told_at > REMINDER):
+            self._told_at = now
+            # A frozen daemon must not hold up the control thread.
             threading.Thread(
                 target=self._network.tell_daemon, name="bpcm-report", daemon=True
             ).start()

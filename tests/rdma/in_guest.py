@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,33 @@ import pytest
 
 import bpcm
 from testbed.ranks import Ranks, run
-from tests.support import check_collectives, check_sum, failure_of, ramp, ramp_sum, rank
+from tests.support import (
+    IPC_LOCK,
+    check_collectives,
+    check_sum,
+    drop_capability,
+    failure_of,
+    ramp,
+    ramp_sum,
+    rank,
+)
 
 
 def shell(commands):
     subprocess.run(["sh", "-ec", commands], check=True)
 
 
+def route_to_far_end(end):
+    """The far address is this host's own too, so without this TCP would not take the cable."""
+    return f"10.77.{end[1]}.{2 if end[0] == 'a' else 1}/32 dev {end}"
+
+
 @pytest.fixture(scope="module", autouse=True)
 def cables():
     shell("ip link set lo up")
+    # What this host sends looks in the main table before the table of its own addresses.
+    shell("ip rule add priority 1 iif lo to 10.77.0.0/16 table main")
+    shell("ip rule add priority 2 table local; ip rule delete priority 0")
     for setting in ("accept_local=1", "rp_filter=0", "arp_ignore=1"):  # both ends are this host
         for scope in ("all", "default"):
             Path("/proc/sys/net/ipv4/conf", scope, setting[:-2]).write_text(setting[-1])
@@ -28,6 +46,7 @@ def cables():
         shell(f"ip link add a{i} mtu 4200 type veth peer name b{i} mtu 4200")
         for end, host in ((f"a{i}", 1), (f"b{i}", 2)):
             shell(f"ip address add 10.77.{i}.{host}/24 dev {end}; ip link set {end} up")
+            shell(f"ip route add {route_to_far_end(end)}")
             if i < 2:  # the third cable is plain Ethernet
                 shell(f"rdma link add r{end} type rxe netdev {end}")
 
@@ -36,12 +55,12 @@ def packets(rail):
     return int(Path(f"/sys/class/infiniband/r{rail}/ports/1/hw_counters/sent_pkts").read_text())
 
 
-def start(cables="01", **settings):
-    return bpcm.init(rails=["ab"[rank()] + cable for cable in cables], **settings)
+def start(cables="01"):
+    return bpcm.init(rails=["ab"[rank()] + cable for cable in cables], management_fallback=False)
 
 
 def transports(comm):
-    return [path.transport for path in comm.paths() if path.rail != "lo"]
+    return [path.transport for path in comm.paths()]
 
 
 def sums():
@@ -71,6 +90,9 @@ def test_right_values_over_both_rails():
 
 def cable_fails(cables, cut, mend):
     with start(cables) as comm:
+        comm.barrier()
+        while not all(path.up for path in comm.paths()):
+            time.sleep(0.1)
         check_sum(comm, 500_000)
         if comm.rank == 0:
             threading.Timer(0.2, shell, [cut]).start()
@@ -96,7 +118,8 @@ def test_a_cut_cable_is_survived_and_taken_back():
 
 
 def test_a_tcp_rail_takes_over_from_an_rdma_port_that_is_set_down():
-    results = run(cable_fails, "ab", "12", "ip link set a1 down", "ip link set a1 up")
+    mend = f"ip link set a1 up; ip route add {route_to_far_end('a1')}"
+    results = run(cable_fails, "ab", "12", "ip link set a1 down", mend)
     assert results == [["rdma", "tcp"]] * 2
 
 
@@ -116,13 +139,8 @@ def test_verbs_fetch_from_the_test_devices_memory():
 
 
 def with_little_memlock():
-    import ctypes
-
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
-    header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    ctypes.CDLL(None).capget(header, sets)
-    sets[0] &= ~(1 << 14)  # CAP_IPC_LOCK, which lets root ignore the limit
-    ctypes.CDLL(None).capset(header, sets)
+    drop_capability(IPC_LOCK)  # which lets root ignore the limit
     return failure_of(start)["text"]
 
 

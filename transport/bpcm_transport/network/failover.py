@@ -125,8 +125,8 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
     if time >= path.next_probe_at:
         # A peer that has never answered may just not need us yet; its kernel has accepted.
         present_at = max(lane.heard_at, lane.vouched_at)
-        stale = present_at > path.connected_at and time - path.connected_at > RECONNECT
-        if stale and time - path.stopwatch.last_arrival > RECONNECT:
+        resting = time < path.failed_at + path.rest
+        if present_at > path.connected_at and time - path.connected_at > RECONNECT and not resting:
             disconnect(lane, index)
         if not path.endpoint:
             path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)

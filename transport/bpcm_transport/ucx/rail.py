@@ -39,7 +39,7 @@ _RDMA_SETTINGS = {
 _FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
 _SETTLING_SECONDS = 2.0
-_FIXED = ("TLS", "NET_DEVICES", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+_FIXED = ("TLS", "NET_DEVICES", "TCP_PORT_RANGE", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
 
 
 class _HandlerParams(ctypes.Structure):
@@ -64,18 +64,22 @@ _ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG, _MAP_ADDRESS_AND_LENGTH = 15, 1, 3
 
 
 class UcxRailDriver:
-    def __init__(self, interface: str, verbs_device: str | None, beside_rdma: bool) -> None:
+    def __init__(
+        self, interface: str, ports: tuple[int, int], verbs_device: str | None, beside_rdma: bool
+    ) -> None:
         """A TCP rail `beside_rdma` may have to take over payloads that are in GPU memory."""
         # A context is given one transport, so it cannot fall back to another unnoticed.
         self.transport = "rdma" if verbs_device else "tcp"
         settings = _RDMA_SETTINGS if verbs_device else _TCP_SETTINGS
+        settings = settings | {"TCP_PORT_RANGE": "{}-{}".format(*ports)}
         if verbs_device or beside_rdma:  # cuda_copy exists only where there is a GPU
             settings = settings | {
                 "TLS": f"{settings['TLS']},cuda_copy",
                 "WARN_INVALID_CONFIG": "n",
             }
         self._context, self._worker = _open(
-            interface, {**settings, "NET_DEVICES": ",".join(filter(None, (verbs_device, interface)))}
+            interface,
+            {**settings, "NET_DEVICES": ",".join(filter(None, (verbs_device, interface)))},
         )
         self.address = bytes(self._worker.address)
         self.state = messages.UcxRail.new(

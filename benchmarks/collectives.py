@@ -1,0 +1,48 @@
+"""The other collectives on shaped rails, each against its own bound; and plans for a large job."""
+
+import time
+
+from benchmarks import report
+from testbed.hosts import Cluster
+from testbed.ranks import run
+
+NBYTES = 25 * 2**20
+RAILS = [250] * 4
+COLLECTIVES = ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall"]
+
+
+def bus_bandwidths():
+    import bpcm
+    from bpcm.cli.measure import Benchmark
+
+    with bpcm.init() as comm:
+        results = [
+            Benchmark(c, "float32", "sum", False, 7, 2).measure(comm, NBYTES) for c in COLLECTIVES
+        ]
+    assert not any(result.wrong for result in results)
+    return [result.busbw for result in results]
+
+
+def plan_seconds(algorithm, layout):
+    from bpcm.plan.compiler import compile_plan
+
+    start = time.perf_counter()
+    compile_plan(algorithm.record(8, layout), 1)
+    return time.perf_counter() - start
+
+
+def main():
+    from bpcm.plan import collectives, program, registry
+
+    report.heading("25 MiB on 4 x 250 Mbit/s, of the bound", *COLLECTIVES)
+    for hosts in (2, 3, 4):
+        with Cluster(hosts, RAILS) as cluster:
+            rates = run(bus_bandwidths, cluster.hosts)[0]
+        report.row(f"{hosts} hosts", *(f"{rate * 8e3 / sum(RAILS):.0%}" for rate in rates))
+
+    layout = program.Layout.of([rank // 8 for rank in range(4096)])
+    everything = (a for name in collectives.COLLECTIVES for a in registry.algorithms(name).values())
+    times = {str(a): min(plan_seconds(a, layout) for _ in range(3)) for a in everything}
+    report.heading("Slowest plans for 4,096 ranks", "To compile")
+    for name in sorted(times, key=times.get, reverse=True)[:3]:
+        report.row(name, times[name])

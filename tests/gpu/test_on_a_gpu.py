@@ -1,0 +1,137 @@
+"""On real GPUs: `make test-gpu`. Ranks share a GPU where there are too few.
+
+It needs pytest, torch, CuPy, Numba, psutil, ml_dtypes, pyzmq and msgspec, but no install of BPCM.
+"""
+
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+
+from testbed.gpus import has_gpu, own_gpu
+from testbed.ranks import run
+from tests.support import check_collectives, ramp, ramp_sum
+
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+
+#: Settings and placement that make each path the best that there is.
+PATHS = {
+    "CUDA IPC": ({}, lambda ranks: ranks),
+    "pinned host staging": ({"cuda_ipc": False}, lambda ranks: ranks),
+    "pinned host staging over UCX": ({}, lambda ranks: "abcd"[:ranks]),
+}
+
+
+def on_path(function, path, ranks):
+    if "UCX" in path and not importlib.util.find_spec("ucxx"):
+        pytest.skip("needs UCXX")
+    settings, place = PATHS[path]
+    for ways in run(function, place(ranks), settings):
+        assert ways == [path.removesuffix(" over UCX")]
+
+
+def ways(comm):
+    return sorted({way for way, _ in comm.gpu_paths().values()})
+
+
+def ddp_matches_gloo(settings):
+    import torch
+    import torch.distributed as dist
+
+    import bpcm.torch
+    from tests.torch_programs import Net, batches
+
+    device = own_gpu()
+    dist.init_process_group("gloo")
+    weights = []
+    for hooked in (False, True):
+        # No embedding, whose backward pass adds up in no fixed order.
+        ddp = torch.nn.parallel.DistributedDataParallel(Net().layers.to(device), bucket_cap_mb=0.02)
+        state = bpcm.torch.register(ddp, **settings) if hooked else None
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.3)
+        for words in batches(10):
+            optimizer.zero_grad()
+            ddp(torch.eye(64)[words].to(device)).sin().mean().backward()
+            optimizer.step()
+        weights.append(list(ddp.parameters()))
+    torch.testing.assert_close(*weights, rtol=0, atol=0 if dist.get_world_size() == 2 else 1e-5)
+    return ways(state.comm)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("path", PATHS)
+def test_ddp(path, ranks):
+    on_path(ddp_matches_gloo, path, ranks)
+
+
+def every_operation(settings):
+    import cupy
+    import torch
+
+    import bpcm
+
+    class Readable(cupy.ndarray):
+        def __array__(self, dtype=None, copy=None):
+            return self.get()
+
+    device = own_gpu()
+    cupy.cuda.Device(device.index).use()
+    with bpcm.init(**settings) as comm:
+        for count in (0, 1, 5003, 3_000_001):
+            check_collectives(comm, count, put=lambda values: cupy.asarray(values).view(Readable))
+
+        # The input is still being produced, on a stream of its own, when the call is made.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            values = torch.from_numpy(ramp(comm.rank, 2_000_000)).to(device)
+            x = torch.zeros(2_000_000, 2, device=device)
+            for target in (x.view(-1)[:2_000_000], x[:, 1]):
+                torch.cuda._sleep(200_000_000)
+                target.copy_(values)
+                comm.allreduce(target, async_op=True).wait()
+                np.testing.assert_array_equal(target.cpu(), ramp_sum(comm.size, 2_000_000))
+        return ways(comm)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_every_operation(path):
+    on_path(every_operation, path, 3)
+
+
+def kernels_match_the_host():
+    import torch
+
+    import bpcm
+    from tests.test_kernels import CASES, any_bits, bits
+
+    device = own_gpu()
+    with bpcm.init() as comm:
+        for name, op in CASES:
+            for skip in (0, 1):  # with and without wide loads
+                on_host = any_bits(name, comm.rank)
+                on_gpu = on_host.to(device)
+                comm.allreduce(on_host[skip:], op)
+                comm.allreduce(on_gpu[skip:], op)
+                assert torch.equal(bits(on_gpu.cpu()), bits(on_host)), (name, op)
+
+
+def test_kernels_give_the_hosts_bits():
+    run(kernels_match_the_host, 2)
+
+
+def as_the_backend():
+    import torch
+    import torch.distributed as dist
+
+    from bpcm import _torch_entry
+
+    _torch_entry.register()  # a checkout that is not installed has no entry point
+    device = own_gpu()
+    dist.init_process_group("bpcm")
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+    ddp(torch.tensor([float(os.environ["RANK"])], device=device)).backward()
+    return ddp.module.weight.grad.item()
+
+
+def test_the_backend():
+    assert run(as_the_backend, 2) == [0.5, 0.5]

@@ -1,0 +1,52 @@
+"""Takes each of the GPU code's waits out in turn, and demands that a test then fails."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from testbed.ranks import ROOT
+
+#: The file, the wait, what takes its place, and the tests to try.
+WAITS = {
+    "for the producer": ("engine/staging.py", "not invoke(device.has_passed, device.address, op.after)", "False", "every_path"),
+    "for the producer, with early data": ("engine/steps.py", "return not op.after", "return True", "every_path"),
+    "for the stage to fill": ("engine/staging.py", "has_run(op.call, cursor.staging)", "True", "every_path"),
+    "for the lane to release a stage": ("engine/staging.py", "link.peer.lane.released >= cursor.ticket", "True", "reused"),
+    "for the peer's kernel to read a stage": ("engine/staging.py", "cursor.receipted == cursor.sends", "True", "reused"),
+    "for a kernel, before its receipt": ("engine/slices.py", "has_run(call, cursor.using)", "True", "reused"),
+    "for the last kernel": ("engine/slices.py", "has_run(op.call, part.last_command)", "True", "every_path"),
+    "for room to land": ("cuda/commands.py", "end - device.landing_released > LANDING_BYTES", "False", "reused"),
+    "for a kernel, before a loan ends": ("cuda/commands.py", "= device.loan, device.landing_end", "= view(Loan, 0), device.landing_end", "reused"),
+    "for the stream, on failure": ("cuda/commands.py", "invoke(device.cuStreamSynchronize, device.stream)", "0", "fault_is_named"),
+}  # fmt: skip
+
+
+def is_noticed(file, wait, replacement, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        tree = shutil.copytree(ROOT, f"{folder}/tree", ignore=shutil.ignore_patterns(".*"))
+        source = Path(tree, "bpcm", file)
+        assert source.read_text().count(wait) == 1, wait
+        source.write_text(source.read_text().replace(wait, replacement))
+        command = [sys.executable, "-m", "pytest", "-x", "tests/test_gpu_ordering.py", "-k", tests]
+        variables = os.environ | {
+            "BPCM_CACHE_DIR": folder,
+            "TESTBED_WITHOUT_TORCH": "1",
+            "PYTHONPATH": "",
+        }
+        done = subprocess.run(command, cwd=tree, env=variables, capture_output=True, text=True)
+        assert "numba.core.errors" not in done.stdout, done.stdout
+        return done.returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name in (name for name in WAITS if any(word in name for word in sys.argv[1:] or [""])):
+        noticed = is_noticed(*WAITS[name])
+        missed += not noticed
+        print(
+            f"without the wait {name}: {'a test fails' if noticed else 'NO TEST FAILS'}", flush=True
+        )
+    sys.exit(missed)
