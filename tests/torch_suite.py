@@ -24,6 +24,10 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
         super().setUp()
         self._start_processes(multiprocessing.get_context("fork").Process)
 
+    def test_get_backend(self):
+        distributed_test.BACKEND = "bpcm"  # the name that it is to expect
+        super().test_get_backend()
+
 
 if __name__ == "__main__":
     dist.init_process_group = init_with_bpcm

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bpcm.daemon.protocol import RailInfo
 from bpcm.daemon.rails import usable_interfaces
+from bpcm_transport.ucx.verbs import verbs_device
 
 #: A rail's routing table is this plus its interface index.
 FIRST_TABLE = 610_000
@@ -36,7 +37,8 @@ def steer(rails: list[RailInfo], ports: tuple[int, int]) -> tuple[list[RailInfo]
             commands = _commands(rail, ports)
             for command in commands:
                 _ip(command)
-            if not _leaves_by(rail, str(elsewhere), ports[0]):
+            # Verbs send by their own device, whatever the routes say.
+            if not _leaves_by(rail, str(elsewhere), ports[0]) and not verbs_device(rail.name):
                 fix = "; ".join(f"ip {command}" for command in commands)
                 notes.append(
                     f"does not use {rail.name}, whose traffic would leave by {', '.join(siblings)} "

@@ -13,7 +13,7 @@ from bpcm.errors import ConfigError, NetworkError
 from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
 from bpcm_transport.ucx import library, verbs
-from bpcm_transport.ucx.rail import UcxRailDriver
+from bpcm_transport.ucx.rail import RailSpec, UcxRailDriver
 
 log = logging.getLogger("bpcm")
 
@@ -55,11 +55,11 @@ class Network:
 
     def open_rail(self, rail: protocol.RailInfo) -> RailCard:
         if rail.name not in self.striping.rails:
-            devices = self._verbs_devices
-            self.striping.add_rail(
-                rail.name,
-                UcxRailDriver(rail.name, self._ports, devices.get(rail.name), bool(devices)),
+            devices, named_node = self._verbs_devices, self.config.node is not None
+            spec = RailSpec(
+                rail.name, self._ports, devices.get(rail.name), bool(devices), named_node
             )
+            self.striping.add_rail(rail.name, UcxRailDriver(spec))
         driver = self.striping.rails[rail.name]
         return RailCard(rail.name, rail.address, driver.transport, driver.address)
 

@@ -28,27 +28,24 @@ def shell(commands):
     subprocess.run(["sh", "-ec", commands], check=True)
 
 
-def route_to_far_end(end):
-    """The far address is this host's own too, so without this TCP would not take the cable."""
-    return f"10.77.{end[1]}.{2 if end[0] == 'a' else 1}/32 dev {end}"
-
-
 @pytest.fixture(scope="module", autouse=True)
 def cables():
+    """Cables 0 and 1 have Soft-RoCE; cable 2 is plain Ethernet."""
     shell("ip link set lo up")
-    # What this host sends looks in the main table before the table of its own addresses.
-    shell("ip rule add priority 1 iif lo to 10.77.0.0/16 table main")
-    shell("ip rule add priority 2 table local; ip rule delete priority 0")
     for setting in ("accept_local=1", "rp_filter=0", "arp_ignore=1"):  # both ends are this host
         for scope in ("all", "default"):
             Path("/proc/sys/net/ipv4/conf", scope, setting[:-2]).write_text(setting[-1])
     for i in range(3):
         shell(f"ip link add a{i} mtu 4200 type veth peer name b{i} mtu 4200")
         for end, host in ((f"a{i}", 1), (f"b{i}", 2)):
-            shell(f"ip address add 10.77.{i}.{host}/24 dev {end}; ip link set {end} up")
-            shell(f"ip route add {route_to_far_end(end)}")
-            if i < 2:  # the third cable is plain Ethernet
+            shell(f"ip address add 10.77.{i}.{host}/{24 if i < 2 else 30} dev {end}")
+            shell(f"ip link set {end} up")
+            if i < 2:
                 shell(f"rdma link add r{end} type rxe netdev {end}")
+    # Or TCP would see that the far address is this host's own, and not take the cable.
+    shell("ip route add 10.77.2.2 dev a2; ip route add 10.77.2.1 dev b2")
+    shell("ip rule add priority 1 iif lo to 10.77.2.0/30 table main")
+    shell("ip rule add priority 2 table local; ip rule delete priority 0")
 
 
 def packets(rail):
@@ -118,8 +115,7 @@ def test_a_cut_cable_is_survived_and_taken_back():
 
 
 def test_a_tcp_rail_takes_over_from_an_rdma_port_that_is_set_down():
-    mend = f"ip link set a1 up; ip route add {route_to_far_end('a1')}"
-    results = run(cable_fails, "ab", "12", "ip link set a1 down", mend)
+    results = run(cable_fails, "ab", "12", "ip link set a1 down", "ip link set a1 up")
     assert results == [["rdma", "tcp"]] * 2
 
 
@@ -152,13 +148,12 @@ def test_a_low_memlock_limit_names_the_fix():
 
 def with_the_ucx_from_pypi():
     del os.environ["BPCM_UCX"]
-    before = packets("a0")
-    with start("0") as comm:
+    with start("02") as comm:
         check_sum(comm, 100_000)
-        return transports(comm), packets("a0") - before
+        return transports(comm)
 
 
 def test_it_never_drops_to_tcp_silently():
-    with Ranks(with_the_ucx_from_pypi, "ab", env={"BPCM_UCX": "unset"}) as ranks:
-        assert [transports for transports, _ in ranks.results()] == [["tcp"]] * 2
+    with Ranks(with_the_ucx_from_pypi, "ab") as ranks:
+        assert ranks.results() == [["tcp", "tcp"]] * 2
         assert "uses TCP on a0, which can do RDMA" in ranks.log(0)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
@@ -63,24 +63,31 @@ class _MapParams(ctypes.Structure):
 _ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG, _MAP_ADDRESS_AND_LENGTH = 15, 1, 3
 
 
+class RailSpec(NamedTuple):
+    interface: str
+    ports: tuple[int, int]
+    verbs_device: str | None
+    #: Some rail has RDMA, so this one may have to take over payloads that are in GPU memory.
+    for_devices: bool
+    #: A peer may be on this machine, and UCX's TCP reaches a local address only by loopback.
+    for_local_peers: bool
+
+    def settings(self) -> dict[str, str]:
+        """A context has one transport for data, so it cannot fall back to another unnoticed."""
+        settings, devices = dict(_TCP_SETTINGS), [self.interface]
+        if self.verbs_device:
+            settings, devices = dict(_RDMA_SETTINGS), [self.verbs_device, *devices]
+            devices += ["lo"] * self.for_local_peers
+        if self.for_devices:  # cuda_copy exists only where there is a GPU
+            settings |= {"TLS": f"{settings['TLS']},cuda_copy", "WARN_INVALID_CONFIG": "n"}
+        ports = "{}-{}".format(*self.ports)
+        return settings | {"NET_DEVICES": ",".join(devices), "TCP_PORT_RANGE": ports}
+
+
 class UcxRailDriver:
-    def __init__(
-        self, interface: str, ports: tuple[int, int], verbs_device: str | None, beside_rdma: bool
-    ) -> None:
-        """A TCP rail `beside_rdma` may have to take over payloads that are in GPU memory."""
-        # A context is given one transport, so it cannot fall back to another unnoticed.
-        self.transport = "rdma" if verbs_device else "tcp"
-        settings = _RDMA_SETTINGS if verbs_device else _TCP_SETTINGS
-        settings = settings | {"TCP_PORT_RANGE": "{}-{}".format(*ports)}
-        if verbs_device or beside_rdma:  # cuda_copy exists only where there is a GPU
-            settings = settings | {
-                "TLS": f"{settings['TLS']},cuda_copy",
-                "WARN_INVALID_CONFIG": "n",
-            }
-        self._context, self._worker = _open(
-            interface,
-            {**settings, "NET_DEVICES": ",".join(filter(None, (verbs_device, interface)))},
-        )
+    def __init__(self, spec: RailSpec) -> None:
+        self.transport = "rdma" if spec.verbs_device else "tcp"
+        self._context, self._worker = _open(spec.interface, spec.settings())
         self.address = bytes(self._worker.address)
         self.state = messages.UcxRail.new(
             connect=callback(messages.connect),
@@ -90,7 +97,7 @@ class UcxRailDriver:
             arm=callback(messages.arm),
             on_error=callback(messages.on_error),
             on_fetched=callback(messages.on_fetched),
-            fetch_from=_FETCH_FROM if verbs_device else LARGEST_FRAGMENT + 1,
+            fetch_from=_FETCH_FROM if spec.verbs_device else LARGEST_FRAGMENT + 1,
             worker=self._worker.handle,
         )
         self._free_landings = entry_point(messages.free_landings)
