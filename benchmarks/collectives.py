@@ -7,7 +7,8 @@ from testbed.hosts import Cluster
 from testbed.ranks import run
 
 NBYTES = 25 * 2**20
-RAILS = [250] * 4
+#: Hosts, and the rate of each of four rails. All hosts share this machine's cores.
+CLUSTERS = [(2, 1000), (3, 500), (4, 250)]
 COLLECTIVES = ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall"]
 
 
@@ -34,11 +35,14 @@ def plan_seconds(algorithm, layout):
 def main():
     from bpcm.plan import collectives, program, registry
 
-    report.heading("25 MiB on 4 x 250 Mbit/s, of the bound", *COLLECTIVES)
-    for hosts in (2, 3, 4):
-        with Cluster(hosts, RAILS) as cluster:
+    report.heading("25 MiB, of the bandwidth bound", *COLLECTIVES)
+    for hosts, mbit in CLUSTERS:
+        with Cluster(hosts, [mbit] * 4) as cluster:
             rates = run(bus_bandwidths, cluster.hosts)[0]
-        report.row(f"{hosts} hosts", *(f"{rate * 8e3 / sum(RAILS):.0%}" for rate in rates))
+        report.row(
+            f"{hosts} hosts, 4 x {mbit} Mbit/s",
+            *(f"{rate * 8e3 / (4 * mbit):.0%}" for rate in rates),
+        )
 
     layout = program.Layout.of([rank // 8 for rank in range(4096)])
     everything = (a for name in collectives.COLLECTIVES for a in registry.algorithms(name).values())

@@ -12,7 +12,7 @@ from testbed.hosts import Cluster
 def main():
     seed = int(os.environ.get("SEED", 1))
     with Cluster(4, [1000] * 3) as cluster, tempfile.TemporaryDirectory() as folder:
-        outcomes = fault_run(cluster, 1000, seed, Path(folder))
+        outcomes = fault_run(cluster, 1000, seed, Path(folder), settle=40)
     assert len({outcome["digest"] for outcome in outcomes}) == 1
     report.heading(
         f"1,000 faults, seed {seed}", "Rounds", "Longest", "Path failures", "Memory", "Descriptors"

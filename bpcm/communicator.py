@@ -46,12 +46,12 @@ class Communicator:
         )
         self._owns_job, self._identity = identity is None, identity or 0
         self._stream = self._runner.stream(self._identity, HISTORY)
+        self._runner.lasting_streams.add(self._stream)
         self._messages = Messages(group, self._identity, timeout)
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
             self._job.health.scopes[self._stream] = scope
-            self._job.resources.callback(id, self._stream)  # others may yet ask how far it got
 
     def allreduce(self, x: Any, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace `x` on every rank by the reduction of all ranks' `x`, the same to the bit."""

@@ -69,12 +69,14 @@ def inflict(cluster: Cluster, events: int, seed: int) -> None:
         cluster.shape(rail, 1000)
 
 
-def fault_run(cluster: Cluster, events: int, seed: int, folder: Path) -> list[dict[str, Any]]:
+def fault_run(
+    cluster: Cluster, events: int, seed: int, folder: Path, settle: float
+) -> list[dict[str, Any]]:
     with Ranks(
         sums_until_told, cluster.hosts, str(folder), [1, 3000, 100_003, 1_000_001], {}
     ) as ranks:
         ranks.reached("running")
         inflict(cluster, events, seed)
-        time.sleep(3)
+        time.sleep(settle)
         (folder / "stop").touch()
         return ranks.results()

@@ -111,6 +111,18 @@ class FakeCuda:
     def cuDevicePrimaryCtxRelease_v2(self, device):
         pass
 
+    def cuDeviceGetAttribute(self, result, attribute, device):
+        put(result, {75: 8, 76: 9}[attribute])
+
+    def cuModuleLoadData(self, result, code):
+        put(result, WORD.from_address(code).value)
+
+    def cuModuleGetFunction(self, result, module, name):
+        put(result, {b"reduce": module}[ctypes.string_at(name)])
+
+    def cuModuleUnload(self, module):
+        pass
+
     def cuCtxPushCurrent_v2(self, context):
         self.thread.depth = getattr(self.thread, "depth", 0) + 1
 
@@ -180,10 +192,11 @@ class FakeCuda:
         self.streams[stream].later(lambda: ctypes.CFUNCTYPE(*[WORD] * 8)(function)(*values))
 
 
-class FakeDriver(driver.Driver):
-    def load_kernel(self, ordinal, source, options):
-        cases = ((d.name, op) for d in DTYPES.values() for op in d.ops)
-        return kernel(*next(case for case in cases if kernels.source(*case) == source)), None
+def build(source, architecture):
+    """In place of machine code, the address of the host's kernel."""
+    assert architecture == 89
+    cases = ((d.name, op) for d in DTYPES.values() for op in d.ops)
+    return struct.pack("q", kernel(*next(c for c in cases if kernels.source(*c) == source)))
 
 
 class Array:
@@ -215,5 +228,5 @@ def install(delay=0.0005, reachable=False):
     gpu = FakeCuda(delay, reachable)
     gpu.program_stream = gpu.new_stream()
     gpu.array = functools.partial(Array, gpu)
-    driver.load = functools.partial(FakeDriver, gpu.functions)
+    driver.load, kernels.build = functools.partial(driver.Driver, gpu.functions), build
     return gpu

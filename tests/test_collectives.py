@@ -128,6 +128,14 @@ def messages():
         for work in sending:
             work.wait()
 
+        # More small messages than a rank holds unasked, ahead of what it is waiting for.
+        sending = [comm.send(np.full(8000, i), after, async_op=True) for i in range(200)]
+        comm.barrier()
+        for i, work in enumerate(sending):
+            comm.recv(x := np.empty(8000, int), before)
+            work.wait()
+            assert x[-1] == i
+
         # One tag keeps its order, and tags may be as many as steps.
         for tag in [7] * 40 + [*range(600)] * 2:
             for i in range(2):

@@ -80,6 +80,24 @@ def test_a_flapping_rail_rests_ever_longer(cluster, tmp_path):
     assert 2 <= ranks.outcome[0]["paths"][0]["failures"] <= 8
 
 
+def test_failures_leave_no_socket_behind(cluster, tmp_path):
+    net = cluster(2, [500] * 2)
+
+    def connections():
+        return len(net.hosts[0].run("ss", "-Htn", "dst", "10.201.0.2").splitlines())
+
+    with job(net.hosts, tmp_path):
+        for _ in range(4):
+            net.cut("rail0")
+            time.sleep(0.6)
+            net.repair("rail0")
+            wait_for_traffic(net.hosts[0], "rail0")
+        deadline = time.monotonic() + 40
+        while connections() > 4:  # each end's own, and the one that it answers on
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+
+
 def test_with_every_rail_dead_it_takes_the_management_network_and_returns(cluster, tmp_path):
     net = cluster(2, [500] * 2)
     with job(net.hosts, tmp_path) as ranks:
@@ -197,14 +215,15 @@ def test_the_next_job_starts_knowing(cluster, folder):  # noqa: F811
 
 def with_daemon(socket):
     with bpcm.init(socket=socket if os.environ["RANK"] == "0" else None) as comm:
-        check_sum(comm, 3_000_000)
+        for _ in range(7):  # long enough to tell
+            check_sum(comm, 3_000_000)
 
 
 def test_a_short_seeded_fault_run(cluster, tmp_path):
-    outcomes = fault_run(cluster(4, [1000] * 3), 100, 0, tmp_path)
+    outcomes = fault_run(cluster(4, [1000] * 3), 100, 0, tmp_path, settle=3)
     assert len({outcome["digest"] for outcome in outcomes}) == 1
     assert sum(path["failures"] for outcome in outcomes for path in outcome["paths"]) > 10
     for outcome in outcomes:
-        (memory_before, _), (memory_after, descriptors) = outcome["usage"]
-        assert memory_after - memory_before < 64 * MIB
-        assert descriptors < 150
+        (memory_before, descriptors_before), (memory, descriptors) = outcome["usage"]
+        assert memory - memory_before < 64 * MIB
+        assert descriptors < 2 * descriptors_before  # the management rail, and late goodbyes

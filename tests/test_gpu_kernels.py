@@ -40,16 +40,9 @@ def all_kernels():
     )
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles(architecture):
-    from cupy.cuda import nvrtc  # as CuPy's own compiler uses it, which would ask for a device
-
-    program = nvrtc.createProgram(all_kernels(), "kernels.cu", (), ())
-    try:
-        nvrtc.compileProgram(program, (*kernels.OPTIONS, f"-arch=sm_{architecture}"))
-    finally:
-        assert not nvrtc.getProgramLog(program).strip()
-    code = nvrtc.getCUBIN(program)
+    code = kernels.build(all_kernels(), architecture)
     assert code.startswith(b"\x7fELF")
     assert all(f".text.{name}_{op}".encode() in code for name, op in CASES)
 

@@ -1,5 +1,8 @@
 """The staging and ordering code, against a device whose streams run late."""
 
+import os
+import signal
+import threading
 import time
 
 import numpy as np
@@ -95,6 +98,24 @@ def one_device_is_slow(direct, segment, count):
 )
 def test_nothing_is_reused_before_the_device_has_read_it(where, direct, segment, count):
     run(one_device_is_slow, where, direct, segment, count)
+
+
+def receiver_stops():
+    gpu, comm = start(True, rule={"segment": "16KiB", "window": 100 if rank() else 1})
+    with comm:
+        check_collectives(comm, 1, put=gpu.array, only=["allreduce"])
+        comm.broadcast(receiver := np.array([os.getpid()]), 1)
+        x = gpu.array(ramp(comm.rank, 100_000))
+        if comm.rank == 0:
+            time.sleep(0.3)  # its grants come in
+            os.kill(receiver[0], signal.SIGSTOP)
+            threading.Timer(0.3, os.kill, [receiver[0], signal.SIGCONT]).start()
+        comm.broadcast(x)
+        np.testing.assert_array_equal(x, ramp(0, 100_000))
+
+
+def test_a_stage_is_not_reused_before_the_network_has_read_it():
+    run(receiver_stops, "ab")
 
 
 def same_bits_as_on_the_host():

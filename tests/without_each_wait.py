@@ -14,7 +14,7 @@ WAITS = {
     "for the producer": ("engine/staging.py", "not invoke(device.has_passed, device.address, op.after)", "False", "every_path"),
     "for the producer, with early data": ("engine/steps.py", "return not op.after", "return True", "every_path"),
     "for the stage to fill": ("engine/staging.py", "has_run(op.call, cursor.staging)", "True", "every_path"),
-    "for the lane to release a stage": ("engine/staging.py", "link.peer.lane.released >= cursor.ticket", "True", "reused"),
+    "for the lane to release a stage": ("engine/staging.py", "link.peer.lane.released >= cursor.ticket", "True", "network_has_read"),
     "for the peer's kernel to read a stage": ("engine/staging.py", "cursor.receipted == cursor.sends", "True", "reused"),
     "for a kernel, before its receipt": ("engine/slices.py", "has_run(call, cursor.using)", "True", "reused"),
     "for the last kernel": ("engine/slices.py", "has_run(op.call, part.last_command)", "True", "every_path"),

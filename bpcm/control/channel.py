@@ -89,9 +89,9 @@ class Channel:
 
     def disown(self) -> None:
         """In a forked child, whose copies of the connections would hide the parent's death."""
-        ends = filter(None, (self.member, self._coordinator))
+        accepted = self._coordinator.connections if self._coordinator else ()
         with open(os.devnull) as nothing:
-            for descriptor in (descriptor for end in ends for descriptor in end.connections):
+            for descriptor in (*self.member.connections, *accepted):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
     async def _decide(

@@ -117,10 +117,10 @@ class Member:
     def close(self) -> None:
         self._link.disable_monitor()
         self._monitor.close(0)
-        self._link.close(0 if self._alone else None)
+        self._link.close(0 if self.is_alone else None)
 
     @property
-    def _alone(self) -> bool:
+    def is_alone(self) -> bool:
         return self._coordinator_died or self._farewell is not None
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
@@ -128,7 +128,7 @@ class Member:
         coordinator = self._job.describe(0)
         try:
             async with asyncio.timeout(seconds):
-                while not (condition() or self.verdict or self._alone):
+                while not (condition() or self.verdict or self.is_alone):
                     await self._next_news()
             if not condition():
                 self._accept(protocol.Verdict.of(RankDiedError(f"{coordinator} has gone")))
@@ -219,12 +219,12 @@ class Member:
             config.stall_warning,
             timeout,
         )
-        if not self._alone and seconds < deadlines[-1]:
+        if not self.is_alone and seconds < deadlines[-1]:
             self.send(report)
             return
         left = self._farewell.left if self._farewell else {}
         positions = {self._rank: position} | positions_of_leavers(left, report)
-        dead, silent = [0] * self._coordinator_died, [0] * (not self._alone)
+        dead, silent = [0] * self._coordinator_died, [0] * (not self.is_alone)
         if verdict := diagnose(report, positions, dead, silent, self._job):
             self._accept(verdict)
 
@@ -237,5 +237,5 @@ class Member:
             self._news.set()
 
     def send(self, message: protocol.Message) -> None:
-        if not self._alone:
+        if not self.is_alone:
             self._link.send(protocol.pack(message))

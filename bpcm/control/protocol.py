@@ -70,6 +70,7 @@ class RailCard(msgspec.Struct):
     transport: str
     #: What the rail's transport connects to.
     remote: bytes
+    listeners: list[tuple[str, int]]
 
 
 class Card(msgspec.Struct):

@@ -172,7 +172,9 @@ class StoreRendezvous:
         self._store, self.rank, self.size = store, rank, size
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        self.host = getattr(store, "host", None) or socket.gethostname()
+        self.host = (
+            getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
+        )
 
     def meet(self, hello: Hello, decide: Decide) -> Outcome:
         # The store outlives both a communicator and a restart of the job.

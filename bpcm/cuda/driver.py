@@ -36,21 +36,6 @@ class Driver:
         self._library.cuGetErrorName(ctypes.c_int64(status), ctypes.c_int64(ctypes.addressof(text)))
         return (text.value or b"CUDA error %d" % status).decode()
 
-    def load_kernel(
-        self, ordinal: int, source: str, options: tuple[str, ...]
-    ) -> tuple[int, object]:
-        """The function `reduce` of this source, and what must be kept for it to stay loaded."""
-        try:
-            import cupy
-        except ImportError as error:
-            raise DeviceError(
-                "reducing on a GPU needs CuPy: install BPCM with its cu12 or cu13 extra, "
-                f"whichever matches torch's CUDA ({error})"
-            ) from error
-        with cupy.cuda.Device(ordinal):
-            kernel = cupy.RawKernel(source, "reduce", options)
-            return int(kernel.kernel.ptr), kernel
-
 
 @functools.cache
 def load() -> Driver:

@@ -21,6 +21,7 @@ PINNED_BYTES = 64 * MIB
 # From cuda.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _IPC_LAZY_PEER_ACCESS = 1, 2, 1
 _HOST_PORTABLE_AND_MAPPED = 3
+_CAPABILITY = 75, 76
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 
 
@@ -48,8 +49,7 @@ class Gpu:
         self.driver, self.ordinal = driver, ordinal
         self.spare_events: list[int] = []
         self.kernel = functools.cache(self._load_kernel)
-        self._kernels: list[object] = []
-        device = driver.get("cuDeviceGet", ordinal)
+        self._device = device = driver.get("cuDeviceGet", ordinal)
         # The primary context is torch's and CuPy's too; one of our own would cost a gigabyte.
         self._context = driver.get("cuDevicePrimaryCtxRetain", device)
         self._release = functools.partial(driver.call, "cuDevicePrimaryCtxRelease_v2", device)
@@ -150,11 +150,14 @@ class Gpu:
             self._release()
 
     def _load_kernel(self, dtype: str, op: str) -> int:
-        function, owner = self.driver.load_kernel(
-            self.ordinal, kernels.source(dtype, op), kernels.OPTIONS
+        major, minor = (
+            self.driver.get("cuDeviceGetAttribute", a, self._device) for a in _CAPABILITY
         )
-        self._kernels.append(owner)
-        return function
+        code = np.frombuffer(kernels.build(kernels.source(dtype, op), 10 * major + minor), np.uint8)
+        name = ctypes.create_string_buffer(b"reduce")
+        with self.current():
+            module = self._own("cuModuleLoadData", "cuModuleUnload", code.ctypes.data)
+            return self.driver.get("cuModuleGetFunction", module, ctypes.addressof(name))
 
     def _own(self, create: str, destroy: str, *arguments: object) -> int:
         made = self.driver.get(create, *arguments)

@@ -3,6 +3,7 @@
 It needs no header, so NVRTC alone can build it.
 """
 
+from bpcm.errors import DeviceError
 from bpcm.kernels.dtypes import COMPLEX_PARTS
 
 THREADS = 256
@@ -131,3 +132,23 @@ def source(dtype: str, op: str) -> str:
     if real != dtype and op == "prod":
         element = _COMPLEX_PRODUCT
     return _ELEMENTS[real] + _SCALES + element + _LOOP
+
+
+def build(source: str, architecture: int) -> bytes:
+    """Machine code. CuPy's RawKernel would flush subnormal numbers to zero, unlike the host."""
+    try:
+        from cupy.cuda import nvrtc
+
+        program = nvrtc.createProgram(source, "reduce.cu", (), ())
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(
+            "reducing on a GPU needs CuPy and CUDA's NVRTC: install BPCM with its cu12 or cu13 "
+            f"extra, whichever matches torch's CUDA ({error})"
+        ) from error
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, f"-arch=sm_{architecture}"))
+        return bytes(nvrtc.getCUBIN(program))
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(f"NVRTC failed: {error}\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)

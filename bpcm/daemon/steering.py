@@ -32,7 +32,9 @@ def steer(rails: list[RailInfo], ports: tuple[int, int]) -> tuple[list[RailInfo]
             if name != rail.name and address.ip in own.network
         }
         local = {own.ip, *(address.ip for address in siblings.values())}
-        elsewhere = siblings and next((ip for ip in own.network.hosts() if ip not in local), None)
+        elsewhere = (
+            next((ip for ip in own.network.hosts() if ip not in local), None) if siblings else None
+        )
         if elsewhere and not _leaves_by(rail, str(elsewhere), ports[0]):
             commands = _commands(rail, ports)
             for command in commands:

@@ -10,6 +10,7 @@ from bpcm.engine.layout import (
     Kind,
     Operation,
     Peer,
+    Way,
 )
 from bpcm.engine.queues import drop, hold
 from bpcm.engine.slices import receive
@@ -18,7 +19,7 @@ from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import view, words
 
-#: A peer that has run this far ahead with small messages must wait.
+#: A peer that has run this far ahead with small messages must wait, unless we are waiting for it.
 EARLY_BYTES = 4 * 1024 * 1024
 #: What a held message counts for beyond its payload.
 HELD_OVERHEAD = 256
@@ -34,11 +35,26 @@ def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent:
         op = op.next
     if op:
         return _accept(op, peer, header, payload, nbytes, loan, may_hold != 0)
-    if not may_hold or peer.early_bytes >= EARLY_BYTES:
+    if not may_hold or (peer.early_bytes >= EARLY_BYTES and not _is_awaited(peer)):
         return False
     hold(peer.early, header, payload, nbytes, loan)
     peer.early_bytes += nbytes + HELD_OVERHEAD
     return True
+
+
+@compiled
+def _is_awaited(peer: Peer) -> bool:
+    op = peer.engine.active.first
+    while op:
+        call, link = op.call, _link_to(op.call, peer.rank)
+        for index in range(op.retired, op.opened if link != NONE else 0):
+            cursor = op.slices[index % call.window].cursors[link]
+            wants_data = cursor.receiving != NONE and not cursor.held.first
+            wants_leave = cursor.sending != NONE and not call.eager
+            if wants_data or wants_leave or call.probes or call.links[link].way == Way.IPC:
+                return True
+        op = op.next
+    return False
 
 
 @compiled

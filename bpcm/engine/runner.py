@@ -51,6 +51,8 @@ class Runner:
         self.streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
         #: How many operations each stream has had, for those that may have been dropped.
         self.called: dict[int, int] = {}
+        #: Those of communicators stay, as others may yet ask how far they got.
+        self.lasting_streams: set[Stream] = set()
         self._making_stream = threading.Lock()
         #: Unsettled work, oldest first. The engine holds only addresses, so this keeps it alive.
         self._in_flight: dict[EngineWork, None] = {}

@@ -60,6 +60,7 @@ class Health:
         text = f"{self.invitation.describe(self._rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.report(Verdict.of(errors.AbortedError(text)))
+        self.runner.halt()  # if the job had failed already, that may still be under way
 
     def report(self, verdict: Verdict) -> None:
         if not self.verdict:

@@ -31,6 +31,9 @@ from bpcm_transport.shm.transport import SharedMemory
 if TYPE_CHECKING:
     from bpcm.job.group import Group
 
+#: Once rank 0 has left, a peer whose every connection has been broken this long has left too.
+HANG_UP_SECONDS = 2.0
+
 _open_jobs: list["Job"] = []
 
 
@@ -45,7 +48,7 @@ class Job:
         self.groups: WeakSet[Group] = WeakSet()
         #: Threads that run operations of their own, which closing must wait for.
         self.errands: list[threading.Thread] = []
-        self._connecting = threading.Lock()
+        self._connecting, self._first_to_close = threading.Lock(), threading.Lock()
         with ExitStack() as parts:
             self.health = health = Health(self.rank)
             self.runner = health.runner = Runner(config.spin, health.error, health.interrupted)
@@ -137,7 +140,7 @@ class Job:
             raise BpcmError(self.ended)
 
     def close(self, finish_work: bool = True) -> None:
-        if self.ended:
+        if self.ended or not self._first_to_close.acquire(blocking=False):
             return
         while finish_work and self.errands:
             self.errands.pop().join()
@@ -165,6 +168,8 @@ class Job:
             waited, peers = time.monotonic() - started, self.network.striping.undelivered()
             if peers and waited > 0.05:
                 peers = self._channel.run(self._channel.member.still_here(peers))
+            if waited > HANG_UP_SECONDS and self._channel.member.is_alone:
+                peers = [peer for peer in peers if not self.network.striping.has_hung_up(peer)]
             if not peers:
                 return
             if waited > self.config.timeout:

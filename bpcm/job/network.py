@@ -14,6 +14,7 @@ from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
 from bpcm_transport.ucx import library, verbs
 from bpcm_transport.ucx.rail import RailSpec, UcxRailDriver
+from bpcm_transport.ucx.sockets import Reaper
 
 log = logging.getLogger("bpcm")
 
@@ -32,7 +33,7 @@ class Network:
         self._daemon, self._health = daemon, given.health
         #: One rank speaks for its node.
         self.is_spokesman = job.node_of.index(job.node_of[rank]) == rank
-        self._ports = given.ports
+        self._ports, self.reaper = given.ports, Reaper()
         for note in given.notes:
             self._warn(note)
         if given.on_management:
@@ -61,7 +62,7 @@ class Network:
             )
             self.striping.add_rail(rail.name, UcxRailDriver(spec))
         driver = self.striping.rails[rail.name]
-        return RailCard(rail.name, rail.address, driver.transport, driver.address)
+        return RailCard(rail.name, rail.address, driver.transport, driver.address, driver.listeners)
 
     def make_lane(self, peer: int, card: Card) -> StripedLane:
         ours_first = self.rank < peer
@@ -83,6 +84,9 @@ class Network:
             raise NetworkError(
                 f"{us} and {them} differ in transport; set rdma = false to use TCP on both"
             )
+        self.reaper.peer_workers.update(
+            address for _, theirs in ends for address in theirs.listeners
+        )
         unknown = protocol.RailHealth(True)
         routes = [
             Route(ours.name, theirs.remote, self._health.get(ours.name, unknown).bytes_per_second)
@@ -98,14 +102,11 @@ class Network:
     def tell_daemon(self) -> None:
         paths = self.striping.report()
         health = {}
-        # Only a rail that is down towards a peer that others reach is itself to blame.
-        reached = {path.peer for path in paths if path.up}
         for rail in self.card.rails:
-            if own := [path for path in paths if path.rail == rail.name and path.peer in reached]:
+            if own := [path for path in paths if path.rail == rail.name]:
                 rate = max(min(path.bytes_per_second or 0, 1e12) for path in own)
-                health[rail.name] = protocol.RailHealth(
-                    any(p.up for p in own), rate if rate >= 1e3 else None
-                )
+                dead = all(path.dead for path in own)  # or the fault may be at the other end
+                health[rail.name] = protocol.RailHealth(not dead, rate if rate >= 1e3 else None)
         with suppress(ConfigError):  # an interface may have been removed
             self._daemon.ask(protocol.ReportRails(health), protocol.Done)
 

@@ -23,8 +23,8 @@ SILENCE = 500 * MILLISECOND
 GRACE, FIRST_GRACE = 300 * MILLISECOND, 5000 * MILLISECOND
 #: The daemon may have to restore a dead rail's routes, so it is told again this often.
 REMINDER = 2000 * MILLISECOND
-#: How long a path may take to come up, or to come back, before that is worth a warning.
-FIRST_CONTACT_TICKS = 15
+#: For this long after a failure, sockets that UCX has left open are looked for.
+REAPING = 10_000 * MILLISECOND
 log = logging.getLogger("bpcm")
 
 
@@ -35,15 +35,15 @@ class RailWatch:
         #: For each peer that has been asked: when, and when it answered.
         self._asked: dict[int, tuple[int, int]] = {}
         self._offered: set[int] = set()
-        self._down_ticks: dict[tuple[int, int], int] = {}
         self._reported: set[tuple[int, int]] = set()
+        self._failures: dict[tuple[int, int], int] = {}
         self._detoured: set[int] = set()
-        self._told_at = 0
+        self._told_at = self._reaped_at = self._down_at = 0
 
     def tick(self) -> None:
         now, before = time.monotonic_ns(), set(self._reported)
         for peer in (
-            self._striping.troubled() | {peer for peer, _ in self._down_ticks} | self._detoured
+            self._striping.troubled() | {peer for peer, _ in self._reported} | self._detoured
         ):
             self._report_paths(peer)
             lane = self._striping.lanes[peer]
@@ -57,6 +57,9 @@ class RailWatch:
             elif answered_at < silent_since and now - asked_at > SILENCE:
                 self._asked[peer] = now, 0
                 self._send(Detour(self._network.rank, peer, "ask"))
+        if self._down_at + REAPING > now > self._reaped_at + REAPING / 10:
+            self._reaped_at = now
+            self._network.reaper.reap()
         if self._reported != before or (self._reported and now - self._told_at > REMINDER):
             self._told_at = now
             # A frozen daemon must not hold up the control thread.
@@ -77,6 +80,7 @@ class RailWatch:
             and not self._striping.routes[peer][-1].standby
             and (ours := self._offer(peer))
         ):
+            self._network.reaper.peer_workers.update(message.rail.listeners)
             self._striping.add_path(peer, Route(ours.name, message.rail.remote, standby=True))
             self._striping.start(self._striping.lanes[peer])
             self._network.wake()
@@ -103,30 +107,22 @@ class RailWatch:
         return card
 
     def _report_paths(self, peer: int) -> None:
-        lane, them = self._striping.lanes[peer], self._network.job.describe(peer)
-        for index, route in enumerate(self._striping.routes[peer]):
-            path, key = lane.paths[index], (peer, index)
-            if route.standby:
-                if path.up and not lane.paths_up and peer not in self._detoured:
+        way = f"from {self._me} to {self._network.job.describe(peer)}"
+        rails_work = self._striping.lanes[peer].paths_up
+        if rails_work:
+            self._detoured.discard(peer)
+        for index, path in enumerate(self._striping.report([peer])):
+            key = peer, index
+            if path.failures and (not path.up or self._failures.get(key) != path.failures):
+                self._down_at, self._failures[key] = time.monotonic_ns(), path.failures
+            if self._striping.routes[peer][index].standby:
+                if path.up and not rails_work and peer not in self._detoured:
                     self._detoured.add(peer)
-                    log.warning(
-                        "every rail from %s to %s is dead; "
-                        "carrying on over the management network, %s",
-                        *(self._me, them, route.rail),
-                    )
-                elif lane.paths_up:
-                    self._detoured.discard(peer)
-            elif path.up:
-                self._down_ticks.pop(key, None)
-                if key in self._reported:
-                    self._reported.remove(key)
-                    log.warning("%s from %s to %s works again", route.rail, self._me, them)
-            elif lane.heard_at or lane.vouched_at:
-                ticks = self._down_ticks[key] = self._down_ticks.get(key, 0) + 1
-                # A peer that closes breaks all paths at once, which is no news.
-                others_work = lane.paths_up or (lane.unanswered_since and lane.released < lane.sent)
-                if ticks == (2 if path.failures else FIRST_CONTACT_TICKS) and (
-                    others_work or peer in self._detoured
-                ):
-                    self._reported.add(key)
-                    log.warning("%s from %s to %s is dead", route.rail, self._me, them)
+                    detour = f"carrying on over the management network, {path.rail}"
+                    log.warning("every rail %s is dead; %s", way, detour)
+            elif path.dead and key not in self._reported:
+                self._reported.add(key)
+                log.warning("%s %s is dead", path.rail, way)
+            elif path.up and key in self._reported:
+                self._reported.remove(key)
+                log.warning("%s %s works again", path.rail, way)

@@ -3,6 +3,7 @@
 DDP inspects the hook's annotations, so this module must not postpone them.
 """
 
+import threading
 import weakref
 from typing import Any
 
@@ -91,4 +92,6 @@ def _communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any])
     comm = join(StoreRendezvous(group.get_group_store(), group.rank(), group.size()), **settings)
     if not settings:
         _shared[group] = comm
+    # Garbage collection may run on a thread that closing has to wait for.
+    weakref.finalize(group, threading.Thread(target=comm.close).start).atexit = False
     return comm

@@ -119,6 +119,25 @@ def test_a_tcp_rail_takes_over_from_an_rdma_port_that_is_set_down():
     assert results == [["rdma", "tcp"]] * 2
 
 
+def small_sums():
+    with start() as comm:
+        for calls in (100, 50):
+            before = [path.bytes_sent for path in comm.paths()] or [0, 0]
+            for _ in range(calls):
+                check_sum(comm, 10)
+                time.sleep(0.01)
+        return [path.bytes_sent - sent for path, sent in zip(comm.paths(), before, strict=True)]
+
+
+def test_small_messages_take_the_rail_with_less_delay():
+    shell("for end in a0 b0; do tc qdisc add dev $end root netem delay 20ms; done")
+    try:
+        for far, near in run(small_sums, "ab"):
+            assert far < near / 10
+    finally:
+        shell("for end in a0 b0; do tc qdisc delete dev $end root; done")
+
+
 def gpu_memory():
     from bpcm_transport.ucx.rail import UcxRailDriver
     from tests import fake_gpu

@@ -83,8 +83,7 @@ def _cache_for(function: Callable[..., Any]) -> Iterator[bool]:
 @functools.cache
 def _cache_folder(package: Path) -> Path | None:
     sources = {*package.glob("*.py"), *_TRANSPORT.glob("*.py"), *_TRANSPORT.glob("native/*.py")}
-    if package.is_relative_to(_TRANSPORT):
-        sources |= set(_TRANSPORT.rglob("layout.py"))
+    sources |= set(package.parent.glob("*/layout.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(os.environ.get("BPCM_CACHE_DIR") or Path(home, "bpcm"))

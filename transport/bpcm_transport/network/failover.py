@@ -34,6 +34,7 @@ STABLE = 20 * SECOND
 @compiled
 def note_answer(lane: StripedLane, path: Path, time: int) -> None:
     """A packet of ours has made the round trip."""
+    lane.first_heard_at = lane.first_heard_at or time
     path.silent_since, path.strikes, lane.heard_at, lane.unanswered_since = time, 0, time, 0
     rested = time >= path.failed_at + path.rest or not lane.paths_up
     if not path.up and rested and not path.broken:

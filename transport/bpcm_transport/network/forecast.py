@@ -28,6 +28,8 @@ QUANTUM = 500 * MICROSECOND
 SMALLEST_FRAGMENT = 8 * 1024
 #: How far ahead a path is filled: enough to bridge a thread's being descheduled.
 QUEUE = 2 * MILLISECOND
+#: Latencies this close count as equal.
+JITTER = 5 * MICROSECOND
 #: Clocks may drift apart by one part in this many.
 DRIFT = 2048
 
@@ -35,7 +37,10 @@ DRIFT = 2048
 @compiled
 def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
     """Its index, or -1 if none is up."""
-    best, best_finish = -1, 0
+    best, best_finish, nearest = -1, 0, 2**62
+    for index in range(lane.path_count):
+        if lane.paths[index].up:
+            nearest = min(nearest, lane.paths[index].forecast.skew)
     for index in range(lane.path_count):
         path = lane.paths[index]
         if path.up and not (path.standby and lane.paths_up):
@@ -44,6 +49,7 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
                 finish += int(fragment_bytes(lane, path, nbytes) / path.forecast.rate)
             else:
                 finish += int((nbytes + FRAGMENT_HEAD_BYTES) / path.forecast.rate)
+                finish += max(path.forecast.skew - nearest - JITTER, 0)
             if path.sent > path.landed and time - path.silent_since > 2 * QUEUE + finish:
                 finish = time - path.silent_since  # it is late, and may be as late again
             if path.rail.bit & lane.shunned_rails:
@@ -101,7 +107,7 @@ def note_landing(path: Path, packet: Packet) -> None:
         forecast.recent_ns = (forecast.recent_ns + elapsed) * fade
         forecast.rate = max(forecast.recent_bytes, 1.0) / forecast.recent_ns
         forecast.timed_bytes, forecast.timed_ns = packet.timed_bytes, packet.timed_ns
-    path.landed = packet.landed
+    path.landed, forecast.skew = packet.landed, packet.skew
     forecast.free_at = packet.landed_at + int((path.sent - path.landed) / forecast.rate)
 
 

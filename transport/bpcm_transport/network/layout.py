@@ -61,6 +61,8 @@ class Packet(Struct):
     #: `offset` of the last packet that came the other way on this path, and when it came.
     landed: int
     landed_at: int
+    #: The least time that a packet has taken the other way, plus the clocks' difference.
+    skew: int
     #: How many payloads it has lost. A rise tells the sender to give the path up.
     losses: int
     #: Running totals of bytes that came the other way, and of the time the path took for them.
@@ -83,6 +85,8 @@ class Forecast(Struct):
     timed_bytes: int
     timed_ns: int
     last_timed_send: int
+    #: Paths of one lane differ in this by as much as in latency.
+    skew: int
 
 
 class Stopwatch(Struct):
@@ -170,6 +174,7 @@ class StripedLane(Lane):
     #: running although no path had answered for long.
     heard_at: Atomic
     vouched_at: Atomic
+    first_heard_at: int
     #: Since when it has wanted an answer and had none on any path; else 0.
     unanswered_since: Atomic
     next_query_at: int

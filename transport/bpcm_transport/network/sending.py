@@ -57,25 +57,24 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
     transmit(lane, index, lane.sent - 1, nbytes >= TIMED_FROM or not fragment.copied, time)
-    if nbytes >= TIMED_FROM and lane.path_count > 1:
-        _measure_if_unused(lane, lane.sent % lane.path_count, index, time)
+    other = lane.sent % lane.path_count
+    if other != index:
+        _measure_if_unused(lane, other, nbytes >= TIMED_FROM, time)
     return nbytes
 
 
 @compiled
-def _measure_if_unused(lane: StripedLane, index: int, chosen: int, time: int) -> None:
+def _measure_if_unused(lane: StripedLane, index: int, in_bulk: bool, time: int) -> None:
     """A path that is too slow to be chosen would otherwise never be seen to recover."""
     path = lane.paths[index]
-    if (
-        path.up
-        and not (path.standby or path.rail.bit & lane.shunned_rails)
-        and path.sent == path.landed
-        and time - path.forecast.last_timed_send > UNUSED
-        and SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
-        and index != chosen
-    ):
+    if not path.up or path.standby or path.rail.bit & lane.shunned_rails or path.sent > path.landed:
+        return
+    too_slow = SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
+    if in_bulk and too_slow and time - path.forecast.last_timed_send > UNUSED:
         forget_some(path)
         transmit(lane, index, PADDING, True, time)
+    elif time - path.silent_since > UNUSED:
+        transmit(lane, index, ACKNOWLEDGEMENT, True, time)
 
 
 @compiled
@@ -96,8 +95,8 @@ def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int
     packet.number, packet.urgent = number, urgent
     packet.offset, packet.sent_at = path.sent, time
     packet.delivered, packet.landed = lane.delivered, path.received
-    packet.losses = path.losses
     watch = path.stopwatch
+    packet.losses, packet.skew = path.losses, watch.skew
     packet.landed_at = watch.last_arrival - watch.skew
     packet.timed_bytes, packet.timed_ns = watch.timed_bytes, watch.timed_ns
     path.ack_at = 0

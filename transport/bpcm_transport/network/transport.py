@@ -1,7 +1,7 @@
 """Builds striped lanes over a set of rails."""
 
 import select
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
+from bpcm_transport.native.system import MILLISECOND
 from bpcm_transport.network import forecast, receiving, sending, tending
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
@@ -20,6 +21,7 @@ from bpcm_transport.network.layout import (
 )
 
 MOST_RAILS = 63
+DEAD_AFTER, NEVER_UP_AFTER = 300 * MILLISECOND, 2000 * MILLISECOND
 
 
 class RailDriver(Protocol):
@@ -30,9 +32,11 @@ class RailDriver(Protocol):
 
     #: What a peer passes to its own rail's `connect`.
     address: bytes
-    #: Readable when the armed rail has work.
-    descriptor: int
+    #: One is readable when the armed rail has work.
+    descriptors: set[int]
     transport: str
+    #: The TCP addresses that it listens on.
+    listeners: list[tuple[str, int]]
 
     @property
     def reaches_devices(self) -> bool:
@@ -62,6 +66,8 @@ class PathReport(NamedTuple):
     rail: str
     transport: str
     up: bool
+    #: It has stayed down while the peer answered elsewhere.
+    dead: bool
     failures: int
     bytes_sent: int
     #: None until it has carried enough to tell.
@@ -99,7 +105,8 @@ class Striping:
             raise TransportError(f"a rank can use at most {MOST_RAILS} rails")
         rail.arrive, rail.network = callback(receiving.arrive), self.state.address
         rail.bit, self.rails[name] = 1 << index, driver
-        self._events.register(driver.descriptor, select.EPOLLIN)
+        for descriptor in driver.descriptors:
+            self._events.register(descriptor, select.EPOLLIN)
         self.state.rails[index] = rail.address
         self.state.rail_count = index + 1
 
@@ -143,19 +150,24 @@ class Striping:
         """The peers that have not yet taken all that was sent to them."""
         return [peer for peer, lane in list(self.lanes.items()) if lane.acknowledged < lane.sent]
 
-    def report(self) -> list[PathReport]:
+    def has_hung_up(self, peer: int) -> bool:
+        lane = self.lanes[peer]
+        return lane.heard_at != 0 and not any(path.up for path in self.report([peer]))
+
+    def report(self, peers: Iterable[int] | None = None) -> list[PathReport]:
         return [
             PathReport(
                 peer,
                 route.rail,
                 self.rails[route.rail].transport,
                 bool(path.up),
+                _is_dead(self.lanes[peer], path),
                 path.failures,
                 path.payload_bytes_sent,
                 path.forecast.rate * 1e9 if path.forecast.timed_ns > forecast.MEMORY else None,
             )
-            for peer, routes in list(self.routes.items())
-            for index, route in enumerate(routes)
+            for peer in list(self.routes if peers is None else peers)
+            for index, route in enumerate(self.routes[peer])
             for path in [self.lanes[peer].paths[index]]
         ]
 
@@ -164,3 +176,9 @@ class Striping:
         self._events.close()
         for rail in self.rails.values():
             rail.close()
+
+
+def _is_dead(lane: StripedLane, path: Path) -> bool:
+    if path.failures:
+        return not path.up and lane.heard_at > path.failed_at + DEAD_AFTER
+    return not path.up and lane.heard_at > lane.first_heard_at + NEVER_UP_AFTER

@@ -1,7 +1,7 @@
 """The rail interface on UCX's active messages.
 
-A `_nbx` call returns null (done), a negative status, or a request. Requests are freed at once and
-finish in the background: it is the peer's acknowledgement that tells whether a packet arrived.
+A `_nbx` call returns null (done), a negative status, or a request. A request's own status is of
+no interest: it is the peer's acknowledgement that tells whether a packet arrived.
 
 Over TCP a payload comes with its head. Over RDMA a large one is fetched by the receiver, straight
 from the sender's array into a landing buffer, which is registered once and used again and again.
@@ -67,6 +67,10 @@ LANDING_BYTES = Landing.SIZE + FRAGMENT_HEAD_BYTES
 
 class UcxRail(Rail):
     worker: int
+    #: The worker that endpoints belong to, and how many of its requests are unfinished.
+    sender: int
+    requests: int
+    on_sent: int
     on_error: int
     on_fetched: int
     #: Payloads of this size and more are fetched.
@@ -106,11 +110,13 @@ def connect(address: int, remote: int) -> int:
     params.error_mode, params.error_callback = _ERR_HANDLING_MODE_PEER, rail.on_error
     params.error_argument = address
     endpoint = words(stack_words())
-    return 0 if _ep_create(rail.worker, params.address, endpoint.address) else endpoint[0]
+    return 0 if _ep_create(rail.sender, params.address, endpoint.address) else endpoint[0]
 
 
 def disconnect(address: int, endpoint: int) -> int:
-    return _let_go(_ep_close(endpoint, _params(stack_words(), 0, _EP_CLOSE_FLAG_FORCE).address))
+    rail = view(UcxRail, address)
+    params = _params(stack_words(), 0, _EP_CLOSE_FLAG_FORCE, rail.on_sent, address)
+    return _outcome(rail, _ep_close(endpoint, params))
 
 
 def send(
@@ -122,20 +128,38 @@ def send(
     nbytes: int,
     on_device: int,
 ) -> int:
-    fetched = on_device or nbytes >= view(UcxRail, address).fetch_from
+    rail = view(UcxRail, address)
+    fetched = on_device or nbytes >= rail.fetch_from
     flags = _SEND_COPY_HEADER | (_SEND_RENDEZVOUS if fetched else _SEND_EAGER)
     # Unless told that it is host memory, UCX asks the CUDA driver.
-    params = _params(stack_words(), 0 if on_device else _FIELD_MEMORY_TYPE, flags).address
+    params = _params(
+        stack_words(), 0 if on_device else _FIELD_MEMORY_TYPE, flags, rail.on_sent, address
+    )
     message_id = FROM_DEVICE if on_device else FROM_HOST
-    return _let_go(_am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
+    return _outcome(rail, _am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
 
 
 def poll(address: int) -> int:
-    return _worker_progress(view(UcxRail, address).worker)
+    rail = view(UcxRail, address)
+    events = _worker_progress(rail.worker)
+    if rail.requests and rail.sender != rail.worker:
+        events += _worker_progress(rail.sender)
+    return events
 
 
 def arm(address: int) -> int:
-    return _worker_arm(view(UcxRail, address).worker) != _ERR_BUSY
+    rail = view(UcxRail, address)
+    if rail.sender != rail.worker and (
+        _worker_progress(rail.sender) or _worker_arm(rail.sender) == _ERR_BUSY
+    ):
+        return False
+    return _worker_arm(rail.worker) != _ERR_BUSY
+
+
+def on_sent(request: int, status: int, address: int) -> int:
+    view(UcxRail, address).requests -= 1
+    _request_free(request)
+    return 0
 
 
 def on_host_message(rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int) -> int:
@@ -201,10 +225,9 @@ def _fetch(
         landing.on_device, landing.next, rail.host_landings = False, rail.host_landings, landing
     landing.rail, landing.holders, landing.head_bytes, landing.nbytes = rail, 1, head_bytes, nbytes
     move_bytes(landing.address + size_of(Landing), head, head_bytes)
-    fields = _FIELD_CALLBACK | _FIELD_USER_DATA | _NO_IMMEDIATE_COMPLETION
-    params = _params(stack_words(), fields if landing.on_device else fields | _FIELD_MEMORY_TYPE, 0)
-    params.callback, params.user_data = rail.on_fetched, landing.address
-    if _am_fetch(rail.worker, data, landing.buffer, nbytes, params.address) < 0:
+    fields = _NO_IMMEDIATE_COMPLETION | (0 if landing.on_device else _FIELD_MEMORY_TYPE)
+    params = _params(stack_words(), fields, 0, rail.on_fetched, landing.address)
+    if _am_fetch(rail.worker, data, landing.buffer, nbytes, params) < 0:
         landing.holders = 0
         invoke(rail.arrive, rail.network, head, head_bytes, 0, LOST, 0)
 
@@ -217,16 +240,17 @@ def _first_free(landing: Landing) -> Landing:
 
 
 @compiled
-def _params(memory: int, fields: int, flags: int) -> RequestParams:
+def _params(memory: int, fields: int, flags: int, callback: int, user_data: int) -> int:
     zero_bytes(memory, size_of(RequestParams))
     params = view(RequestParams, memory)
-    params.mask_and_flags = _FIELD_FLAGS | fields | flags << 32
-    return params
+    params.mask_and_flags = _FIELD_FLAGS | _FIELD_CALLBACK | _FIELD_USER_DATA | fields | flags << 32
+    params.callback, params.user_data = callback, user_data
+    return memory
 
 
 @compiled
-def _let_go(outcome: int) -> int:
-    if outcome > 0:
-        _request_free(outcome)
+def _outcome(rail: UcxRail, returned: int) -> int:
+    if returned > 0:
+        rail.requests += 1
         return Sent.BORROWED.value
-    return Sent.BROKEN.value if outcome else Sent.COPIED.value
+    return Sent.BROKEN.value if returned else Sent.COPIED.value

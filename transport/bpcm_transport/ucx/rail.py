@@ -9,7 +9,7 @@ from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.network.layout import LARGEST_FRAGMENT
-from bpcm_transport.ucx import messages
+from bpcm_transport.ucx import messages, sockets
 from bpcm_transport.ucx.library import libucp, ucxx
 
 # A whole fragment fits one TCP segment, so it is reduced straight from UCX's receive buffer.
@@ -24,6 +24,7 @@ _TCP_SETTINGS = {
     "TCP_CONN_NB": "y",  # or connecting to a dead rail blocks the engine
     "TCP_MAX_NUM_EPS": "inf",
     "ZCOPY_THRESH": "4096",
+    "KEEPALIVE_INTERVAL": "inf",  # it closes endpoints at the receiving end; see `UcxRailDriver`
 }
 _RDMA_SETTINGS = {
     # Connections are set up over TCP. UD, the default, aborts the process if a port goes down.
@@ -87,8 +88,16 @@ class RailSpec(NamedTuple):
 class UcxRailDriver:
     def __init__(self, spec: RailSpec) -> None:
         self.transport = "rdma" if spec.verbs_device else "tcp"
-        self._context, self._worker = _open(spec.interface, spec.settings())
+        self._context = _open_context(spec)
+        others = sockets.listeners()
+        self._worker = _open_worker(self._context, spec)
+        # UCX 1.21 crashes if both ends close a TCP connection while one has data queued. Endpoints
+        # therefore belong to a worker of their own, and only the sending end ever closes one.
+        self._sender = self._worker if spec.verbs_device else _open_worker(self._context, spec)
         self.address = bytes(self._worker.address)
+        low, high = spec.ports
+        self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
+        sockets.keep_accepted_alive(self.listeners)
         self.state = messages.UcxRail.new(
             connect=callback(messages.connect),
             disconnect=callback(messages.disconnect),
@@ -98,7 +107,9 @@ class UcxRailDriver:
             on_error=callback(messages.on_error),
             on_fetched=callback(messages.on_fetched),
             fetch_from=_FETCH_FROM if spec.verbs_device else LARGEST_FRAGMENT + 1,
+            on_sent=callback(messages.on_sent),
             worker=self._worker.handle,
+            sender=self._sender.handle,
         )
         self._free_landings = entry_point(messages.free_landings)
         for message_id, function in (
@@ -108,9 +119,7 @@ class UcxRailDriver:
             how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
             handler = _HandlerParams(*how, callback(function), self.state.address)
             _call("ucp_worker_set_am_recv_handler", self._worker.handle, ctypes.byref(handler))
-        descriptor = ctypes.c_int()
-        _call("ucp_worker_get_efd", self._worker.handle, ctypes.byref(descriptor))
-        self.descriptor = descriptor.value
+        self.descriptors = {_descriptor(worker) for worker in (self._worker, self._sender)}
         self._registered: list[ctypes.c_void_p] = []
 
     def register(self, address: int, nbytes: int) -> None:
@@ -134,7 +143,7 @@ class UcxRailDriver:
         self.state.device_landings = first.address
 
     def close(self) -> None:
-        del self._worker
+        del self._worker, self._sender
         while self._registered:
             _call("ucp_mem_unmap", self._context.handle, self._registered.pop())
         del self._context
@@ -148,20 +157,37 @@ def _call(name: str, handle: int, *arguments: object) -> None:
         raise TransportError(f"{name} failed with UCX status {status}")
 
 
-def _open(interface: str, settings: dict[str, str]) -> tuple[Any, Any]:
+def _descriptor(worker: Any) -> int:
+    descriptor = ctypes.c_int()
+    _call("ucp_worker_get_efd", worker.handle, ctypes.byref(descriptor))
+    return descriptor.value
+
+
+def _open_context(spec: RailSpec) -> Any:
     binding = ucxx()
-    features = binding.Feature.AM, binding.Feature.WAKEUP
     # UCX's own variables may tune a rail, but not move it to another transport or device.
-    settings = {k: v for k, v in settings.items() if k in _FIXED or f"UCX_{k}" not in os.environ}
+    settings = {
+        k: v for k, v in spec.settings().items() if k in _FIXED or f"UCX_{k}" not in os.environ
+    }
     deadline = time.monotonic() + _SETTLING_SECONDS
     while True:
         try:
-            context = binding.UCXContext(settings, features)
-            return context, binding.UCXWorker(context)
+            return binding.UCXContext(settings, (binding.Feature.AM, binding.Feature.WAKEUP))
         except binding.UCXError as error:
             if time.monotonic() > deadline:
-                raise TransportError(
-                    f"UCX cannot use rail {interface} ({settings['NET_DEVICES']}): {error}. "
-                    "UCX_LOG_LEVEL=info shows why."
-                ) from error
+                raise _unusable(spec, error) from error
             time.sleep(0.5)
+
+
+def _open_worker(context: Any, spec: RailSpec) -> Any:
+    try:
+        return ucxx().UCXWorker(context)
+    except ucxx().UCXError as error:
+        raise _unusable(spec, error) from error
+
+
+def _unusable(spec: RailSpec, error: Exception) -> TransportError:
+    return TransportError(
+        f"UCX cannot use rail {spec.interface}, with ports {spec.ports[0]} to {spec.ports[1]}: "
+        f"{error}. UCX_LOG_LEVEL=info shows why."
+    )
