@@ -29,7 +29,18 @@ def open_mpi_times():
     return [min(times) for times in zip(*runs, strict=True)]
 
 
+def crowded():
+    report.heading("One node, 8 ranks, `dist.all_reduce`", *map(report.size, SIZES[:-1]))
+    for name in ("Gloo", "BPCM"):
+        report.row(name, *report.slowest(run(timing.torch_times, 8, SIZES[:-1], name.lower())))
+
+
 def main():
+    two_ranks()
+    crowded()
+
+
+def two_ranks():
     report.heading("One node, 2 ranks, fp32", *map(report.size, SIZES))
     report.row("Gloo", *report.slowest(run(timing.torch_times, 2, SIZES, "gloo")))
     if OPEN_MPI.exists() or shutil.which("micromamba"):

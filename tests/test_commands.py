@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from testbed.ranks import ROOT, clean_environment, free_port
+from testbed.ranks import ROOT, clean_environment, free_port, run
 
 BPCM = [sys.executable, "-m", "bpcm"]
 SUM_OF_RANKS = """
@@ -87,12 +87,28 @@ def test_bench_json(options):
     assert last["algbw"] == pytest.approx(last["size"] / last["time_us"] / 1e3)
 
 
+def bench_every_collective():
+    import bpcm
+    from bpcm.cli.measure import Benchmark
+
+    names = "reduce allgather reduce_scatter alltoall gather scatter barrier"
+    with bpcm.init() as comm:
+        return [
+            Benchmark(c, "int32", "max", False, 1, 0).measure(comm, 60_000) for c in names.split()
+        ]
+
+
+def test_bench_knows_what_every_collective_should_give():
+    results = run(bench_every_collective, 3)[0]
+    assert [(size, wrong) for size, *_, wrong in results] == [(60_000, 0)] * 6 + [(0, 0)]
+
+
 def test_bench_counts_wrong_elements():
     import bpcm
     from bpcm.cli.measure import Benchmark
 
     with bpcm.init(rank=0, size=1) as comm:
-        comm.broadcast = lambda x: x[:3].fill(99)
+        comm.broadcast = lambda x: x[0, :3].fill(99)
         assert Benchmark("broadcast", "float32", "sum", False, 2, 0).measure(comm, 400).wrong == 6
 
 

@@ -60,7 +60,7 @@ def test_the_management_network_can_be_forbidden(cluster):
 def test_loopback_is_never_offered_to_another_host(cluster):
     for failure in run(start_and_sum, cluster(2, [None]).hosts, {"rails": "lo"}):
         assert failure["type"] == "NetworkError"
-        assert "(lo 127.0.0.1/8) can reach" in failure["text"]
+        assert "(lo 127.0.0.1/8 by tcp) can reach" in failure["text"]
 
 
 def rails(*addresses):

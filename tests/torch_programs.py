@@ -137,6 +137,8 @@ def plain_calls():
         yield y
     dist.all_gather(parts := [torch.empty_like(x) for _ in range(n)], x, async_op=True).wait()
     yield from parts
+    dist.all_gather(large := [torch.empty(300_000) for _ in range(n)], torch.arange(3e5) + me)
+    yield from large
     dist.reduce_scatter(y := torch.empty(2), list(x.chunk(n)))
     yield y
     dist.gather(x, parts if me == 1 else None, dst=1)

@@ -180,8 +180,8 @@ def _drive(engine: Engine, op: Operation) -> None:
         idle_since = idle_since or time
         if engine.impatient and time - idle_since >= spin:
             _sleep(engine, deadline - time if op else FOREVER)
-        elif op and engine.crowded:
-            sched_yield()
+        elif op and (engine.crowded or engine.impatient):
+            sched_yield()  # even with cores to spare, a peer may have been woken on this one
         engine.impatient = time - idle_since >= min(PATIENCE, spin)
     engine.impatient = False
     if device:

@@ -22,6 +22,9 @@ _OP: Any = dist.ReduceOp.RedOpType
 _OPS = {_OP.SUM: "sum", _OP.AVG: "avg", _OP.MIN: "min", _OP.MAX: "max", _OP.PRODUCT: "prod"}
 _OPS |= {_OP.BAND: "band", _OP.BOR: "bor", _OP.BXOR: "bxor", _OP.PREMUL_SUM: "premul"}
 
+#: From this size on, an operation for each block costs less than copying them all.
+_TOO_LARGE_TO_STAGE = 2**20
+
 
 def create(options: Any) -> "BpcmGroup":
     chosen = options.timeout != dist.default_pg_timeout
@@ -89,10 +92,16 @@ class BpcmGroup(dist.ProcessGroup):
     def allgather(self, outs: Any, xs: Any, opts: Any = None) -> TorchWork:
         blocks = outs if isinstance(outs[0], Tensor) else _only(outs)
         x, later = _only(_listed(xs)), self._begin(opts)
-        if any(block.numel() != x.numel() for block in self._one_each(blocks, x)):
-            return self._handle(
-                [self.comm.alltoallv(blocks, [x] * len(blocks), async_op=later)], blocks
-            )
+        uneven = any(block.numel() != x.numel() for block in self._one_each(blocks, x))
+        if uneven or x.nbytes >= _TOO_LARGE_TO_STAGE:
+            own = blocks[self.comm.rank]
+            own.data.copy_(x.detach().reshape(own.shape))
+            works = [
+                self.comm.broadcast(block, root, async_op=True) for root, block in enumerate(blocks)
+            ]
+            if not later:
+                JointWork(works).wait()
+            return self._handle(works, blocks)
         flat = x.new_empty(len(blocks), x.numel())
         return self._handle([self.comm.allgather(flat, x, async_op=later)], blocks, flat)
 
