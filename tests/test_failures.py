@@ -73,6 +73,32 @@ def test_a_frozen_rank(victim):
             assert "allreduce of 3000000 float32" in failure["text"]
 
 
+def peer_is_stopped_while_writing():
+    comm = bpcm.init(timeout=1)
+    x = comm.empty(8_000_000)
+    x[:] = 1
+    comm.allreduce(x)
+    if comm.rank == 0:
+        failure_of(lambda: comm.allreduce(x))
+        assert (x == 2).all()
+        x[:] = -1
+        time.sleep(2)
+        return bool((x == -1).all())
+    # In place of being stopped at just the wrong moment: it writes after its peer has given up.
+    lane = comm._job.shm.lanes[0]
+    while not lane.their_status.aborted:
+        time.sleep(0.01)
+    time.sleep(1)
+    for _ in range(20):
+        ctypes.memset(lane.their_arena, 7, x.nbytes)
+        time.sleep(0.01)
+    return True
+
+
+def test_a_local_peer_cannot_write_to_a_shared_array_after_an_error():
+    assert run(peer_is_stopped_while_writing, 2) == [True, True]
+
+
 def one_skips(then):
     with bpcm.init(timeout=3, stall_warning=1) as comm:
         check_sum(comm, 10)

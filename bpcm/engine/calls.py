@@ -66,6 +66,7 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     steps["first_need"][1:] = steps["end_need"][:-1]
     links = link_table(setting.peers)
     first_local = _chain_queues(steps, links, plan, setting.peers)
+    _pair_answers(steps, plan)
 
     largest = geometry.nbytes * setting.blocks
     piece = min(geometry.segment, max(largest + -largest % GRAIN, GRAIN))
@@ -152,6 +153,31 @@ def _place_operands(steps: np.ndarray[Any, Any], plan: Plan, geometry: Geometry)
         if name != "out":
             steps[name]["writer"] = plan.column(f"{name}_writer")
     return int(widths.sum()) * stride
+
+
+def _pair_answers(steps: np.ndarray[Any, Any], plan: Plan) -> None:
+    steps["answer"] = NONE
+    remote, is_send = steps["link"] != NONE, steps["out"]["buffer"] == NONE
+    reduces = steps["left"]["buffer"] != NONE
+
+    def same_place(sends: Table, receives: Table) -> Any:
+        sent, received = steps[sends], steps[receives]
+        alike = (sent["link"] == received["link"]) & (sent["nbytes"] == received["nbytes"])
+        for field in ("buffer", "offset"):
+            alike &= sent["right"][field] == received["out"][field]
+        return alike
+
+    # A receive that waits for nothing but one send: no other step has any use for what was sent.
+    alone = steps["end_need"] - steps["first_need"] == 1
+    receives = np.flatnonzero(remote & ~is_send & ~reduces & alone)
+    sends = plan.needs[steps["first_need"][receives]]
+    paired = is_send[sends] & same_place(sends, receives)
+    steps["answer"][sends[paired]] = receives[paired]
+
+    sends = np.flatnonzero(is_send & (steps["right"]["writer"] != NONE))
+    receives = steps["right"]["writer"][sends]
+    paired = reduces[receives] & same_place(sends, receives)
+    steps["answer"][receives[paired]] = sends[paired]
 
 
 def _chain_queues(

@@ -7,6 +7,8 @@ from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 from bpcm_transport.native.system import Lock, Signal
 
 NONE = -1
+#: The mark of a send whose data is at the peer already.
+WRITTEN_BACK = -2
 #: The most operations of one stream that are in flight, and the most memory they may claim.
 OPERATIONS_IN_FLIGHT = 16
 MEMORY_IN_FLIGHT = 32 * 1024 * 1024
@@ -18,6 +20,10 @@ class Kind(IntEnum):
     GRANT = 2  # the receiver has room for the first `value` slices
     RECEIPT = 3  # the receiver has used `value` messages of this slice
     NOTICE = 4  # the sender has started, and waits for a grant
+    #: DATA whose place the sender will next fill from this link, by the receive whose ordinal is in
+    #: the upper half of `value`. If the answer is a sum with it, that may be written there at once.
+    RETURNABLE = 5
+    RETURNED = 6  # DATA that has been written in that way, so there is no payload
 
 
 class Signature(Struct):
@@ -124,6 +130,9 @@ class Step(Struct):
     #: The next step in its queue: the link's sends, the link's receives, or the local steps.
     next: int
     ordinal: int  # its position in that queue
+    #: Of a send, the receive that overwrites its data; of a receive, the send of its sum back to
+    #: the same peer. Else NONE.
+    answer: int
     nbytes: int  # over all slices
     out: Inline[Operand]
     left: Inline[Operand]
@@ -208,7 +217,7 @@ class Slice(Struct):
     steps_left: int
     next_local: int
     cursors: Array[Cursor]
-    #: For each step: NONE until it has run, then the ticket its lane must release, if any.
+    #: For each step: below 0 until it has run, then the ticket its lane must release, if any.
     marks: Array[int]
 
 

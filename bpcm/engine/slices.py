@@ -2,6 +2,7 @@
 
 from bpcm.engine.layout import (
     NONE,
+    WRITTEN_BACK,
     Cause,
     Cursor,
     Header,
@@ -10,6 +11,7 @@ from bpcm.engine.layout import (
     Operation,
     SlabRange,
     Slice,
+    Step,
 )
 from bpcm.engine.queues import drop
 from bpcm.engine.staging import has_run, send_from_device, stage_is_free
@@ -28,6 +30,9 @@ from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view
+
+#: It fits the first-level cache, with its sum.
+WRITE_BACK_BLOCK = 8192
 
 
 @compiled
@@ -101,6 +106,11 @@ def receive(
     if header.kind == Kind.IN_SLAB:
         place = view(SlabRange, payload)
         payload, nbytes, on_device = peer.slab + place.offset, place.nbytes, True
+    if header.kind == Kind.RETURNED and index != NONE:
+        payload, nbytes = (
+            address_of(part, call.steps[index].out),
+            length_of(op, part, call.steps[index]),
+        )
     if index == NONE or done + nbytes > length_of(op, part, call.steps[index]):
         fail(op.stream.engine, Cause.MISMATCH, peer.rank, header)
         return True
@@ -112,7 +122,14 @@ def receive(
             not on_device,
             loan if on_device else view(Loan, 0),
         )
-    if not _combine(op, part, index, done, payload, nbytes, header.value):
+    weight = header.value & 0xFFFFFFFF
+    if _can_write_back(op, step, header, payload):
+        for start in range(0, nbytes, WRITE_BACK_BLOCK):
+            length = min(nbytes - start, WRITE_BACK_BLOCK)
+            _combine(op, part, index, start, payload + start, length, weight)
+            move_bytes(payload + start, address_of(part, step.out) + start, length)
+        part.marks[step.answer] = WRITTEN_BACK
+    elif not _combine(op, part, index, done, payload, nbytes, weight):
         return False
     cursor.received_bytes += nbytes
     if cursor.received_bytes == length_of(op, part, step):
@@ -123,6 +140,16 @@ def receive(
         elif not call.eager and step.ordinal + call.credit < call.links[link].receives:
             cursor.receipt_due = step.ordinal + 1
     return True
+
+
+@compiled
+def _can_write_back(op: Operation, step: Step, header: Header, payload: int) -> bool:
+    """Whether the sum can go straight into the local peer's array, while that is in the cache."""
+    if header.kind != Kind.RETURNABLE or step.answer == NONE:
+        return False
+    lane = op.call.links[step.link].peer.lane
+    in_their_array = 0 <= payload - lane.their_arena < lane.their_arena_bytes
+    return in_their_array and op.call.steps[step.answer].ordinal == header.value >> 32
 
 
 @compiled
@@ -177,7 +204,12 @@ def _send(op: Operation, part: Slice, link: int) -> bool:
         return False
     left = length_of(op, part, step) - done
     payload, weight = address_of(part, step.right) + done, weight_of(op, step.right)
-    taken = post(op, call.links[link], Kind.DATA, part.index, weight, payload, left, False)
+    kind = Kind.DATA
+    if part.marks[index] == WRITTEN_BACK:
+        kind, left = Kind.RETURNED, 0
+    elif step.answer != NONE:
+        kind, weight = Kind.RETURNABLE, weight | call.steps[step.answer].ordinal << 32
+    taken = post(op, call.links[link], kind, part.index, weight, payload, left, False)
     if taken == FULL:
         return False
     ticket = call.links[link].peer.lane.ticket

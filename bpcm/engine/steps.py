@@ -13,7 +13,7 @@ def is_ready(op: Operation, part: Slice, step: Step) -> bool:
     for need in range(step.first_need, step.end_need):
         index = call.needs[need]
         ticket = part.marks[index]
-        if ticket == NONE:
+        if ticket < 0:
             return False
         if ticket and call.links[call.steps[index].link].peer.lane.released < ticket:
             return False

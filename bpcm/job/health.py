@@ -38,6 +38,7 @@ class Health:
         self.scopes: WeakKeyDictionary[Stream, Scope] = WeakKeyDictionary()
         #: It will call no more operations.
         self.leaving = False
+        self.on_halted: Callable[[], None] = lambda: None
         self.describe_device_error: Callable[[], str] = str
         #: What the control thread does on each tick, and with what other ranks relay.
         self.on_tick: Callable[[], None] = lambda: None
@@ -60,15 +61,15 @@ class Health:
         text = f"{self.invitation.describe(self._rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.report(Verdict.of(errors.AbortedError(text)))
-        self.runner.halt()  # if the job had failed already, that may still be under way
 
     def report(self, verdict: Verdict) -> None:
         if not self.verdict:
             self.channel.run(self.channel.member.report(verdict))
 
     def fail(self, verdict: Verdict) -> None:
-        self.verdict = self.verdict or verdict
         self.runner.halt()
+        self.on_halted()
+        self.verdict = self.verdict or verdict  # from here on the program may be told
 
     def own_verdict(self) -> Verdict | None:
         failure = self.runner.state.failure

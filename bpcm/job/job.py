@@ -103,6 +103,7 @@ class Job:
         doorbell, timeout = self.runner.state.doorbell, self.config.startup_timeout
         self.shm = SharedMemory(job.job, job.secret, self.rank, local_ranks, doorbell, timeout)
         parts.callback(self.shm.close)
+        self.health.on_halted = self.shm.withdraw
         for lane in self.shm.lanes.values():
             self.runner.add_peer(lane)
         transports += [self.shm.state] if self.shm.lanes else []

@@ -41,6 +41,9 @@ class Lane(Struct):
     receiver: int
     #: Whether a message that was not taken waits where it is, at no cost.
     waits_in_place: int
+    #: A payload that is delivered from within this range is in the peer's own array.
+    their_arena: int
+    their_arena_bytes: int
 
 
 class Transport(Struct):

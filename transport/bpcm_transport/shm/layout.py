@@ -1,7 +1,7 @@
 """What lies in a rank's shared memory, and the private state of each end of a lane.
 
-Every rank owns two memfds, which its local peers map read-only: an outbox, with a ring for each
-peer, and an arena for arrays. So a rank writes only to its own memory.
+Every rank owns two memfds, which its local peers map: an outbox, with a ring for each peer, which
+they only read, and an arena for arrays.
 """
 
 from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
@@ -49,7 +49,6 @@ class ShmLane(Lane):
     their_ring: int
     their_status: Status
     their_doorbell: int
-    their_arena: int
     our_arena: int
     our_arena_bytes: int
     sent_slots: int

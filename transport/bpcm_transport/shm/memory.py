@@ -1,6 +1,7 @@
 """Shared memory that has no name, and so cannot outlive its users or fill /dev/shm."""
 
 import bisect
+import ctypes
 import mmap
 import os
 import resource
@@ -10,6 +11,8 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+
+_MAP_FIXED = 0x10
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -55,6 +58,9 @@ class Arena(Mapping):
         self._freed: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._withdrawn = False
 
     def allocate(self, nbytes: int) -> Bytes:
         """The pages go back to the system when the last view of the result is dropped."""
@@ -77,8 +83,24 @@ class Arena(Mapping):
     def holds(self, address: int) -> bool:
         return 0 <= address - self.address < self.nbytes
 
+    def withdraw(self) -> None:
+        """Give every array private pages with the same contents, out of the reach of a peer that
+        was stopped in the middle of writing to one."""
+        with self._lock:
+            if self._withdrawn:
+                return
+            self._withdrawn = True
+            edges = [0, *(edge for gap in self._gaps for edge in gap), self.nbytes]
+        how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | mmap.MAP_POPULATE
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            if start < end:  # populating a writable private mapping copies its pages
+                arguments = self.address + start, end - start, *how, self._descriptor, start
+                ctypes.CDLL(None).mmap(*map(ctypes.c_int64, arguments))
+
     def _release(self, start: int, length: int) -> None:
-        if os.getpid() == self._pid:  # in a forked child, the pages are still the parent's
+        if self._withdrawn:
+            self.pages.madvise(mmap.MADV_DONTNEED, start, length)
+        elif os.getpid() == self._pid:  # in a forked child, the pages are still the parent's
             self.pages.madvise(mmap.MADV_REMOVE, start, length)
             self._freed.append((start, start + length))
 

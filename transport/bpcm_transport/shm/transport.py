@@ -49,7 +49,8 @@ class SharedMemory:
                 *descriptors, their_doorbell = theirs[peer]
                 for descriptor in descriptors:
                     memfds.callback(os.close, descriptor)
-                their_outbox, their_arena = (memory.Mapping(d, writable=False) for d in descriptors)
+                their_outbox = memory.Mapping(descriptors[0], writable=False)
+                their_arena = memory.Mapping(descriptors[1], writable=True)
                 self._mappings += [their_outbox, their_arena]
                 self._doorbells.append(their_doorbell)
                 lane = self.lanes[peer] = self.state.lanes[index]
@@ -59,7 +60,12 @@ class SharedMemory:
                 lane.their_status = Status(their_outbox.address)
                 lane.their_doorbell = their_doorbell
                 lane.our_arena, lane.our_arena_bytes = self.arena.address, self.arena.nbytes
-                lane.their_arena = their_arena.address
+                lane.their_arena, lane.their_arena_bytes = their_arena.address, their_arena.nbytes
+
+    def withdraw(self) -> None:
+        """After a failure, and the transport's `abort`: peers can no longer change our arrays."""
+        if self.lanes and self._mappings:
+            self.arena.withdraw()
 
     def close(self) -> None:
         """Arrays from the arena stay valid."""
