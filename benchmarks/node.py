@@ -13,6 +13,11 @@ OPEN_MPI = ROOT / ".cache/openmpi"
 MPI_ALGORITHMS = (0, 3, 4, 5, 6)
 
 
+def best(runs):
+    """Open MPI has a run for each algorithm, so the others get as many."""
+    return [min(times) for times in zip(*map(report.slowest, runs), strict=True)]
+
+
 def open_mpi_times():
     """The best of its algorithms at each size."""
     if not OPEN_MPI.exists():
@@ -25,8 +30,12 @@ def open_mpi_times():
         options = f"--allow-run-as-root -n 2 --mca pml ob1 --mca btl self,sm --mca {tuning}".split()
         program = [OPEN_MPI / "bin/python", timing.__file__, json.dumps(SIZES)]
         output = subprocess.check_output([OPEN_MPI / "bin/mpirun", *options, *program])
-        runs.append(report.slowest(json.loads(output)))
-    return [min(times) for times in zip(*runs, strict=True)]
+        runs.append(json.loads(output))
+    return best(runs)
+
+
+def torch_times(backend):
+    return best([run(timing.torch_times, 2, SIZES, backend) for _ in MPI_ALGORITHMS])
 
 
 def crowded():
@@ -42,14 +51,12 @@ def main():
 
 def two_ranks():
     report.heading("One node, 2 ranks, fp32", *map(report.size, SIZES))
-    report.row("Gloo", *report.slowest(run(timing.torch_times, 2, SIZES, "gloo")))
+    report.row("Gloo", *torch_times("gloo"))
     if OPEN_MPI.exists() or shutil.which("micromamba"):
         report.row("Open MPI", *open_mpi_times())
     else:
         report.row("Open MPI: not run, as installing it needs micromamba")
-    report.row(
-        "BPCM, `dist.all_reduce`", *report.slowest(run(timing.torch_times, 2, SIZES, "bpcm"))
-    )
+    report.row("BPCM, `dist.all_reduce`", *torch_times("bpcm"))
     for name, shared in (("NumPy arrays", False), ("`comm.empty`", True)):
-        times = run(timing.bpcm_times, 2, SIZES, shared, fresh=True)
-        report.row(f"BPCM, {name}", *report.slowest(times))
+        runs = [run(timing.bpcm_times, 2, SIZES, shared, fresh=True) for _ in MPI_ALGORITHMS]
+        report.row(f"BPCM, {name}", *best(runs))

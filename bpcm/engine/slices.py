@@ -31,8 +31,8 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view
 
-#: It fits the first-level cache, with its sum.
-WRITE_BACK_BLOCK = 8192
+#: Small enough for its sum to be still in the cache when that is copied.
+WRITE_BACK_BLOCK = 32 * 1024
 
 
 @compiled
