@@ -146,6 +146,30 @@ def lost_and_slow_ranks():
     report.row("A rank is stopped for 30 s", f"no error; {outcome['failures']} rails marked dead")
 
 
+def waits_in_backward():
+    import torch
+
+    import bpcm.torch
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.distributed.init_process_group("gloo")
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    bpcm.torch.register(ddp)
+    print("running", flush=True)
+    time.sleep(100) if torch.distributed.get_rank() else ddp(torch.ones(4)).sum().backward()
+
+
+def ctrl_c():
+    with Ranks(waits_in_backward, "ab", fresh=True) as ranks:
+        ranks.reached("running")
+        time.sleep(1)
+        os.kill(ranks.processes[0].pid, signal.SIGINT)
+        pressed = time.time()
+        ranks.processes[0].join()
+        report.heading("Ctrl-C", "The process has ended after")
+        report.row("During backward", time.time() - pressed)
+
+
 def main():
-    for part in (mixes, speed_changes, failing_rails, lost_and_slow_ranks):
+    for part in (mixes, speed_changes, failing_rails, lost_and_slow_ranks, ctrl_c):
         part()
