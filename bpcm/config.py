@@ -147,7 +147,7 @@ class Config:
     management_fallback: bool = _setting(True, _flag)
     socket: str = _setting(DEFAULT_SOCKET, _text, "BPCM_SOCKET")
     node: str | None = _setting(None, _text, "BPCM_NODE")
-    timeout: float = _setting(600.0, _positive_seconds, "BPCM_TIMEOUT")
+    timeout: float = _setting(1800.0, _positive_seconds, "BPCM_TIMEOUT")
     startup_timeout: float = _setting(300.0, _positive_seconds, "BPCM_STARTUP_TIMEOUT")
     stall_warning: float = _setting(60.0, _positive_seconds)
     spin: float = _setting(200e-6, _seconds)
