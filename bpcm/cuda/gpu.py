@@ -43,8 +43,6 @@ class Event:
 
 
 class Gpu:
-    slab_bytes = SLAB_BYTES
-
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.ordinal = driver, ordinal
         self.spare_events: list[int] = []

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from bpcm.cuda import driver
-from bpcm.cuda.gpu import MIB, Event, Gpu
+from bpcm.cuda.gpu import MIB, SLAB_BYTES, Event, Gpu
 from bpcm.engine.layout import Way
 from bpcm.errors import ArgumentError, BpcmError, DeviceError
 from bpcm.job.group import Group, stream_id
@@ -123,7 +123,7 @@ class Devices:
                     if not rail.reaches_devices:
                         raise TransportError(f"UCX cannot reach GPU memory on {name}")
                     landing = gpu.allocate(LANDING_BYTES)
-                    rail.register(gpu.state.slab.start, gpu.slab_bytes)
+                    rail.register(gpu.state.slab.start, SLAB_BYTES)
                     rail.register(landing, LANDING_BYTES)
                     rail.land_on_device(landing, LANDING_BYTES)
             self._rails_prepared = True

@@ -32,7 +32,7 @@ class Network:
         self.rank, self.job, self.config, self.wake = rank, job, config, wake
         self._daemon, self._health = daemon, given.health
         #: One rank speaks for its node.
-        self.is_spokesman = job.node_of.index(job.node_of[rank]) == rank
+        self._is_spokesman = job.node_of.index(job.node_of[rank]) == rank
         self._ports, self.reaper = given.ports, Reaper()
         for note in given.notes:
             self._warn(note)
@@ -139,7 +139,7 @@ class Network:
         return found
 
     def _warn(self, text: str) -> None:
-        if self.is_spokesman:
+        if self._is_spokesman:
             log.warning("%s %s", self.job.describe(self.rank), text)
 
 
