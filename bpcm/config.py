@@ -82,6 +82,12 @@ def _segment(value: object) -> int:
     return nbytes - nbytes % 64
 
 
+def _up_to_16_mib(value: object) -> int:
+    if parse_bytes(value) > 2**24:
+        raise ValueError("expected at most 16 MiB")
+    return parse_bytes(value)
+
+
 def _ports(value: object) -> tuple[int, int]:
     ends = re.fullmatch(r"\s*(\d{4,5})\s*[-\u2013]\s*(\d{4,5})\s*", str(value))
     if not ends or not 1024 <= int(ends[1]) < int(ends[2]) < 65535:
@@ -155,6 +161,7 @@ class Config:
     ucx: str | None = _setting(None, _text, "BPCM_UCX")
     cuda_ipc: bool = _setting(True, _flag)
     gpudirect: bool = _setting(True, _flag)
+    gpu_paths_from: int = _setting(2 * 2**20, _up_to_16_mib)
     plugins: tuple[str, ...] = _setting((), _paths)
     #: Those of later sources come first.
     rule: tuple[Rule, ...] = _setting((), _tables)

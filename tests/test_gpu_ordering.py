@@ -36,15 +36,15 @@ def start(direct, **settings):
     gpu = fake_gpu.install(reachable=direct)
     if direct:
         pretend_that_tcp_is_rdma()
-    return gpu, bpcm.init(**settings)
+    return gpu, bpcm.init(**{"gpu_paths_from": 0} | settings)
 
 
 def ways(comm):
     return sorted({way for way, _ in comm.gpu_paths().values()})
 
 
-def every_operation(direct):
-    gpu, comm = start(direct, rule={"segment": "64KiB", "window": 3})
+def every_operation(direct, paths_from=0):
+    gpu, comm = start(direct, gpu_paths_from=paths_from, rule={"segment": "64KiB", "window": 3})
     with comm:
         for count in (0, 3, 5000, 150_001):
             check_collectives(comm, count, put=lambda values: gpu.array(values, lateness=0.01))
@@ -74,6 +74,10 @@ def test_every_operation_on_every_path(where, direct, expected):
     assert run(every_operation, where, direct) == [expected] * (
         where if expected == [IPC] else len(where)
     )
+
+
+def test_small_operations_take_no_path_but_go_through_the_host():
+    assert run(every_operation, "aab", False, "2MiB") == [[]] * 3
 
 
 def one_device_is_slow(direct, segment, count):

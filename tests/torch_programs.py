@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -13,10 +14,13 @@ class Net(nn.Module):
     def __init__(self, sparse=False, spare=False):
         torch.manual_seed(0)
         super().__init__()
-        self.embedding = nn.Embedding(50, 64, sparse=sparse)
-        self.layers = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(64, 64), nn.Tanh())))
-        self.norm = nn.BatchNorm1d(64)
-        self.spare = nn.Linear(64, 64) if spare else None
+        with torch.device("cpu"):  # for the same weights on any device
+            self.embedding = nn.Embedding(50, 64, sparse=sparse)
+            pairs = ((nn.Linear(64, 64), nn.Tanh()) for _ in range(4))
+            self.layers = nn.Sequential(*(layer for pair in pairs for layer in pair))
+            self.norm = nn.BatchNorm1d(64)
+            self.spare = nn.Linear(64, 64) if spare else None
+        self.to(torch.get_default_device())
 
     def forward(self, words, use_spare=False):
         x = self.norm(self.layers(self.embedding(words)))
@@ -25,7 +29,9 @@ class Net(nn.Module):
 
 def batches(count):
     seed = torch.Generator().manual_seed(dist.get_rank())
-    return torch.randint(50, (count, 8), generator=seed)
+    return torch.randint(50, (count, 8), generator=seed, device="cpu").to(
+        torch.get_default_device()
+    )
 
 
 def fit(model, steps=5, optimizer=None, **options):
@@ -79,9 +85,10 @@ def compression_hooks():
 def sharded(net):
     from torch.distributed.fsdp import fully_shard
 
+    mesh = init_device_mesh(torch.get_default_device().type, (dist.get_world_size(),))
     for layer in net.layers[::2]:
-        fully_shard(layer)
-    return fully_shard(net)
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(net, mesh=mesh)
 
 
 def fsdp2():
@@ -89,16 +96,11 @@ def fsdp2():
 
 
 def dtensor():
-    from torch.distributed.tensor import (
-        Partial,
-        Replicate,
-        Shard,
-        distribute_tensor,
-        init_device_mesh,
-    )
+    from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("a", "b"))["a"]
-    a, b = torch.randn(2, 7, 7, generator=torch.manual_seed(0))
+    shape, names = (dist.get_world_size(), 1), ("a", "b")
+    mesh = init_device_mesh(torch.get_default_device().type, shape, mesh_dim_names=names)["a"]
+    a, b = torch.randn(2, 7, 7, generator=torch.manual_seed(0), device="cpu")
     product = distribute_tensor(a, mesh, [Shard(1)]) @ distribute_tensor(b, mesh, [Shard(0)])
     assert product.placements == (Partial(),)
     for placement in (Shard(0), Shard(1), Replicate()):

@@ -13,6 +13,9 @@ from testbed.ranks import ROOT
 WAITS = {
     "for the producer": ("engine/staging.py", "not invoke(device.has_passed, device.address, op.after)", "False", "every_path"),
     "for the producer, with early data": ("engine/steps.py", "return not op.after", "return True", "every_path"),
+    "for the producer, with a mirror": ("engine/mirroring.py", "invoke(device.has_passed, device.address, op.after)", "True", "through_the_host"),
+    "for a mirror to fill": ("engine/mirroring.py", "device.released < op.copy", "False", "through_the_host"),
+    "for a mirror to empty": ("engine/mirroring.py", "0 < op.copy <= device.released", "True", "through_the_host"),
     "for the stage to fill": ("engine/staging.py", "has_run(op.call, cursor.staging)", "True", "every_path"),
     "for the lane to release a stage": ("engine/staging.py", "link.peer.lane.released >= cursor.ticket", "True", "network_has_read"),
     "for the peer's kernel to read a stage": ("engine/staging.py", "cursor.receipted == cursor.sends", "True", "reused"),

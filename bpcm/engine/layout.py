@@ -182,6 +182,8 @@ class Call(Struct):
     probes: int
     shunned_rails: int
     device: Device  # null for host memory
+    #: Its arrays are on this device, but its steps run on copies in host memory.
+    mirror: Device
     #: For one slice. On a device, scratch is in the slab, with the stages that are not pinned.
     scratch_bytes: int
     pinned_bytes: int
@@ -247,6 +249,10 @@ class Operation(Struct):
     after: int
     slab_memory: int
     pinned_memory: int
+    #: With a mirror: the command that fills or empties it, and how far it lies from each array.
+    copy: int
+    input_shift: int
+    output_shift: int
     #: One allocation, made when it starts, holds all that follows.
     slices: Array[Slice]  # slice k is at k % window
     grants: Array[Grants]

@@ -15,6 +15,7 @@ from bpcm.engine.layout import (
     State,
     Stream,
 )
+from bpcm.engine.mirroring import empty_mirror, fill_mirror
 from bpcm.engine.queues import append, drop_all, remove
 from bpcm.engine.slices import advance_slice, blocking_link, is_finished, open_slice
 from bpcm.engine.staging import begin_on_device, end_on_device
@@ -32,6 +33,7 @@ def submit(op: Operation, stream: Stream, call: Call, input: int, output: int, a
     engine = stream.engine
     op.state, op.stream, op.call, op.input, op.output = State.PENDING, stream, call, input, output
     op.after, op.slab_memory, op.pinned_memory = after, 0, 0
+    op.copy = op.input_shift = op.output_shift = 0
     lock_briefly(engine.submitting)
     op.number = stream.submitted
     remembered = stream.history[op.number % stream.history_length]
@@ -70,7 +72,9 @@ def advance_all(engine: Engine) -> bool:
         failed = engine.failure.cause != 0
         if failed:
             abort_transports(engine)
-        if failed or op.retired == op.call.slice_count:
+        if failed or (
+            op.retired == op.call.slice_count and (not op.call.mirror or empty_mirror(op))
+        ):
             _finish(op, before, State.FAILED if failed else State.DONE)
             moved = True
         else:
@@ -162,7 +166,7 @@ def _advance(op: Operation) -> bool:
     if call.probes:
         op.retired = find_sender(op)
         return op.retired != 0
-    if op.after and not begin_on_device(op):
+    if op.after and not (fill_mirror(op) if call.mirror else begin_on_device(op)):
         return False
     moved = not call.eager and _grant(op)
     for index in range(op.retired, op.opened):
@@ -201,7 +205,7 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
         for link in range(op.call.link_count):
             drop_all(op.slices[index % op.call.window].cursors[link].held)
     free(op.slices.address)
-    if op.call.device:
+    if op.call.device or op.call.mirror:
         end_on_device(op)
     stream.claimed -= op.call.claim
     oldest = stream.waiting.first.number if stream.waiting.first else stream.accepted

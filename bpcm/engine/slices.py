@@ -38,7 +38,8 @@ WRITE_BACK_BLOCK = 32 * 1024
 @compiled
 def open_slice(op: Operation, part: Slice, index: int) -> None:
     call = op.call
-    part.input, part.output = op.input + index * call.segment, op.output + index * call.segment
+    part.input = op.input + op.input_shift + index * call.segment
+    part.output = op.output + op.output_shift + index * call.segment
     part.index, part.steps_left, part.next_local = index, call.step_count, call.first_local
     part.last_command = 0
     zero_bytes(part.cursors.address, call.link_count * size_of(Cursor))

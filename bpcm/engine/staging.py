@@ -10,6 +10,7 @@ from bpcm.engine.layout import (
     SLAB_PAGE,
     Call,
     Cursor,
+    Device,
     Kind,
     Link,
     Operation,
@@ -30,9 +31,9 @@ def begin_on_device(op: Operation) -> bool:
     """Whether it has its memory, and the work that produces its arrays has run."""
     call, device = op.call, op.call.device
     if not op.slab_memory and not device.starved:
-        op.slab_memory = _borrow(device.slab, call.window * call.scratch_bytes)
+        op.slab_memory = borrow(device.slab, call.window * call.scratch_bytes)
     if op.slab_memory and not op.pinned_memory and not device.starved:
-        op.pinned_memory = _borrow(device.pinned, call.window * call.pinned_bytes)
+        op.pinned_memory = borrow(device.pinned, call.window * call.pinned_bytes)
     device.starved |= not op.pinned_memory
     if not op.pinned_memory or not invoke(device.has_passed, device.address, op.after):
         return False
@@ -45,8 +46,15 @@ def begin_on_device(op: Operation) -> bool:
 
 @compiled
 def end_on_device(op: Operation) -> None:
-    _hand_back(op.call.device.slab, op.slab_memory)
-    _hand_back(op.call.device.pinned, op.pinned_memory)
+    _hand_back(op.stream.engine.device.slab, op.slab_memory)
+    _hand_back(op.stream.engine.device.pinned, op.pinned_memory)
+
+
+@compiled
+def copy_on_device(device: Device, to: int, source: int, nbytes: int) -> int:
+    """Its ticket, or 0 if the device has no room for it now."""
+    device.from_host, device.loan = False, view(Loan, 0)
+    return invoke(device.command, device.address, 0, to, 0, source, nbytes, 0, 0, 0)
 
 
 @compiled
@@ -57,11 +65,7 @@ def send_from_device(op: Operation, part: Slice, index: int) -> bool:
     if part.marks[cursor.sending] == NONE:
         if not (is_ready(op, part, step) and stage_is_free(link, cursor)):
             return False
-        device, source = op.call.device, address_of(part, step.right)
-        device.from_host, device.loan = False, view(Loan, 0)
-        cursor.staging = invoke(
-            device.command, device.address, 0, stage, 0, source, length, 0, 0, 0
-        )
+        cursor.staging = copy_on_device(op.call.device, stage, address_of(part, step.right), length)
         if cursor.staging:
             mark(part, cursor.sending, 0)  # what overwrites the source queues behind the copy
         return cursor.staging != 0
@@ -101,7 +105,7 @@ def has_run(call: Call, command: int) -> bool:
 
 
 @compiled
-def _borrow(slab: Slab, nbytes: int) -> int:
+def borrow(slab: Slab, nbytes: int) -> int:
     """0 if there is no room."""
     if not nbytes:
         return NONE

@@ -62,7 +62,10 @@ class Group:
         if collective.reduces:
             require_op(op, dtype)
         gpu = None if ordinal is None else self.devices.gpu(ordinal)
-        choice = choose(job.config.rule, collective, self.layout, nbytes, on_gpu)
+        largest, mirror = nbytes * collective.most_blocks(self.size), None
+        if way is None and largest < job.config.gpu_paths_from:
+            gpu, mirror = None, gpu
+        choice = choose(job.config.rule, collective, self.layout, nbytes, bool(gpu))
         program, widest = self._program(choice.algorithm, root)
         geometry = Geometry(nbytes, program.units, choice.segment)
 
@@ -90,6 +93,8 @@ class Group:
             call.shunned_rails = job.network.rails_other_than(choice.rails)
         if collective.reduces and nbytes and self.size > 1:
             call.kernel = gpu.kernel(dtype, op) if gpu else kernel(dtype, op)
+        if mirror:
+            call.mirror = mirror.state
         if gpu:
             call.device, slab, pinned = gpu.state, gpu.state.slab, gpu.state.pinned
             if (

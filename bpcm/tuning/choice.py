@@ -86,6 +86,7 @@ def shared_settings(config: Config) -> dict[str, str]:
         if r.algorithm or r.segment
     )
     settings = {"their rules": "; ".join(map(_in_words, shaping)) or "none"}
+    settings["gpu_paths_from"] = f"{config.gpu_paths_from} bytes"
     for name in COLLECTIVES:
         offered = sorted(a.name for a in registry.algorithms(name).values() if a.cost)
         settings[f"the {name} algorithms to choose from"] = ", ".join(offered)

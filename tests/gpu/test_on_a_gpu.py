@@ -4,14 +4,13 @@ It needs pytest, torch, CuPy, Numba, psutil, ml_dtypes, pyzmq and msgspec, but n
 """
 
 import importlib.util
-import os
 
 import numpy as np
 import pytest
 
 from testbed.gpus import has_gpu, own_gpu
-from testbed.ranks import run
-from tests.support import check_collectives, ramp, ramp_sum
+from testbed.ranks import Ranks, run
+from tests.support import check_collectives, failure_of, ramp, ramp_sum
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
@@ -20,6 +19,7 @@ PATHS = {
     "CUDA IPC": ({}, lambda ranks: ranks),
     "pinned host staging": ({"cuda_ipc": False}, lambda ranks: ranks),
     "pinned host staging over UCX": ({}, lambda ranks: "abcd"[:ranks]),
+    "through the host": ({"gpu_paths_from": "16MiB"}, lambda ranks: ranks),
 }
 
 
@@ -27,8 +27,8 @@ def on_path(function, path, ranks):
     if "UCX" in path and not importlib.util.find_spec("ucxx"):
         pytest.skip("needs UCXX")
     settings, place = PATHS[path]
-    for ways in run(function, place(ranks), settings):
-        assert ways == [path.removesuffix(" over UCX")]
+    for ways in run(function, place(ranks), {"gpu_paths_from": 0} | settings):
+        assert ways == [path.removesuffix(" over UCX")] * (path != "through the host")
 
 
 def ways(comm):
@@ -78,7 +78,7 @@ def every_operation(settings):
     device = own_gpu()
     cupy.cuda.Device(device.index).use()
     with bpcm.init(**settings) as comm:
-        for count in (0, 1, 5003, 3_000_001):
+        for count in (0, 1, 5003, 1_300_001):
             check_collectives(comm, count, put=lambda values: cupy.asarray(values).view(Readable))
 
         # The input is still being produced, on a stream of its own, when the call is made.
@@ -105,7 +105,7 @@ def kernels_match_the_host():
     from tests.test_kernels import CASES, any_bits, bits
 
     device = own_gpu()
-    with bpcm.init() as comm:
+    with bpcm.init(gpu_paths_from=0) as comm:
         for name, op in CASES:
             for skip in (0, 1):  # with and without wide loads
                 on_host = any_bits(name, comm.rank)
@@ -119,19 +119,79 @@ def test_kernels_give_the_hosts_bits():
     run(kernels_match_the_host, 2)
 
 
-def as_the_backend():
+def programs_match_gloo_on_the_host():
     import torch
-    import torch.distributed as dist
 
+    import bpcm.torch
     from bpcm import _torch_entry
+    from tests import torch_programs
+    from tests.test_backend import results_over
 
     _torch_entry.register()  # a checkout that is not installed has no entry point
-    device = own_gpu()
-    dist.init_process_group("bpcm")
-    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
-    ddp(torch.tensor([float(os.environ["RANK"])], device=device)).backward()
-    return ddp.module.weight.grad.item()
+    torch.set_default_dtype(torch.float64)  # the two devices round differently
+    programs = {program.__name__: program for program in torch_programs.PROGRAMS}
+    # torch 2.11's PowerSGD fails on the host where there is a GPU.
+    compressing = {"compression_hooks": programs.pop("compression_hooks")}
+    expected = results_over("gloo", programs)
+    expected["hook"] = expected["ddp_modes"]
+    torch.set_default_device(own_gpu())
+    expected |= results_over("cuda:gloo", compressing)
+    hooked = {"hook": lambda: torch_programs.ddp_modes(bpcm.torch.register)}
+    for name, got in results_over("bpcm", programs | compressing | hooked).items():
+        assert any(x.is_cuda for x in got), name
+        torch.testing.assert_close(
+            [x.cpu() for x in got],
+            [x.cpu() for x in expected[name]],
+            rtol=0,
+            atol=2e-3 if name == "compression_hooks" else 1e-9,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
 
 
-def test_the_backend():
-    assert run(as_the_backend, 2) == [0.5, 0.5]
+@pytest.mark.parametrize("paths_from", ["0", "2MiB"])
+def test_the_backend(paths_from, tmp_path):
+    (config := tmp_path / "bpcm.toml").write_text(f"gpu_paths_from = '{paths_from}'")
+    env = {"FOLDER": str(tmp_path), "BPCM_CONFIG": str(config)}
+    env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # which CUDA IPC cannot share
+    run(programs_match_gloo_on_the_host, 2, env=env)
+
+
+def beside_a_busy_stream():
+    import torch
+
+    import bpcm
+
+    x = torch.ones(3_000_000, device=own_gpu())
+    with bpcm.init() as comm:
+        comm.allreduce(x)
+        busy = torch.cuda.Stream()
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(10_000_000_000)
+        comm.allreduce(x)
+        assert not busy.query()
+        assert (x == 4).all()
+
+
+def test_nothing_waits_for_the_whole_device():
+    run(beside_a_busy_stream, 2)
+
+
+def sum_until_it_fails():
+    import torch
+
+    import bpcm
+
+    x = torch.zeros(30_000_000, device=own_gpu())
+    with bpcm.init() as comm:
+        comm.allreduce(x)
+        print("summing", flush=True)
+        error = failure_of(lambda: [comm.allreduce(x) for _ in range(10**6)])
+    assert x.fill_(1).sum() > 0  # the GPU can still save a checkpoint
+    return error["text"]
+
+
+def test_a_killed_rank_is_named():
+    with Ranks(sum_until_it_fails, 3) as ranks:
+        ranks.reached("summing")
+        ranks.processes[1].kill()
+        assert all("rank 1" in text for text in ranks.results([0, 2]))

@@ -145,7 +145,7 @@ def gpu_memory():
     gpu = fake_gpu.install(reachable=True)
     UcxRailDriver.reaches_devices = True
     with start("0") as comm:
-        check_collectives(comm, 300_000, put=gpu.array, only=["allreduce"])
+        check_collectives(comm, 600_000, put=gpu.array, only=["allreduce"])
         return comm.gpu_paths()[1 - comm.rank]
 
 
