@@ -5,7 +5,7 @@ from testbed import hosts
 
 #: Whether each needs hosts in network namespaces.
 SECTIONS = dict.fromkeys(("node", "startup", "gpu"), False)
-SECTIONS |= dict.fromkeys(("rails", "ddp", "collectives", "failover", "soak"), True)
+SECTIONS |= dict.fromkeys(("rails", "ddp", "collectives", "failover", "soak", "service"), True)
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")

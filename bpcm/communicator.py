@@ -199,8 +199,8 @@ class Communicator:
 
     @property
     def has_daemon(self) -> bool:
-        """False if none was running, so that the daemon's code runs in this process."""
-        return not self._job.daemon.embedded
+        """False while none is running, so that the daemon's code runs in this process."""
+        return self._job.daemon.present
 
     def paths(self) -> list[PathReport]:
         """The paths to the job's ranks on other nodes, as far as they have been needed."""

@@ -1,7 +1,7 @@
 """A QEMU guest with Soft-RoCE, for real verbs without an RDMA NIC. It shows correctness, not speed.
 
-The guest runs a Debian kernel on this machine's own files, which it sees read-only under a layer of
-memory. It has no network but the cables that it makes for itself.
+The guest runs a Debian kernel and systemd on this machine's own files, which it sees read-only
+under a layer of memory. It has no network but the cables that it makes for itself.
 """
 
 import lzma
@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 from testbed.packages import apt
@@ -34,20 +35,32 @@ mount -t sysfs sys /new/sys
 mount -t devtmpfs dev /new/dev
 mkdir -p /new/dev/shm /new/exchange
 mount $nine exchange /new/exchange
-chroot /new /bin/sh /exchange/job
-echo $? >/new/exchange/status
-sync
-poweroff -f
+# Of the machine's own units, none is started.
+for folder in /new/etc/systemd/system /new/lib/systemd/system/*.wants /new/run; do
+  mount -t tmpfs -o mode=755 empty $folder
+done
+cp /new/exchange/job.service /new/etc/systemd/system
+exec switch_root /new /lib/systemd/systemd --unit=job.service --show-status=no
 """
+_UNIT = """[Unit]
+DefaultDependencies=no
+Wants=systemd-journald.service
+After=systemd-journald.service
+[Service]
+ExecStart=/bin/sh -c 'sh /exchange/job; echo $? >/exchange/status; sync; systemctl poweroff -ff'
+LimitMEMLOCK=infinity
+StandardOutput=tty
+"""
+INITRD = KERNEL / f"initrd-{zlib.crc32((_INIT + MODULES).encode()):x}"
 
 
 def unavailable() -> str | None:
     if platform.machine() != "x86_64":
         return "the guest is built for x86-64"
-    programs = ("qemu-system-x86_64", "modprobe", "apt-get", "micromamba")
+    programs = ("qemu-system-x86_64", "modprobe", "systemctl", "apt-get", "micromamba")
     if missing := [program for program in programs if not shutil.which(program)]:
         return f"the guest needs {', '.join(missing)}"
-    if os.geteuid() and not (KERNEL / "initrd").exists():
+    if os.geteuid() and not INITRD.exists():
         return "fetching the guest's kernel needs root"
     return None
 
@@ -58,11 +71,12 @@ def run(script: str, timeout: float) -> tuple[int, str]:
     with tempfile.TemporaryDirectory() as exchange:
         start = f"export PATH=/usr/sbin:/usr/bin HOME=/root; cd {shlex.quote(str(ROOT))}"
         Path(exchange, "job").write_text(f"{start}\n{script}\n")
+        Path(exchange, "job.service").write_text(_UNIT)
         shared = "local,security_model=none,multidevs=remap"
         machine = "-accel tcg,thread=multi -cpu max -smp 2 -m 3G -nic none -nographic -no-reboot"
         command = [
             *("qemu-system-x86_64", *machine.split()),
-            *("-kernel", next(KERNEL.glob("boot/vmlinuz-*")), "-initrd", KERNEL / "initrd"),
+            *("-kernel", next(KERNEL.glob("boot/vmlinuz-*")), "-initrd", INITRD),
             *("-append", "console=ttyS0 quiet panic=-1 mitigations=off"),
             *("-virtfs", f"{shared},path=/,mount_tag=machine,readonly=on"),
             *("-virtfs", f"{shared},path={exchange},mount_tag=exchange"),
@@ -77,12 +91,13 @@ def _prepare() -> None:
     if not (UCX / "lib/libucp.so.0").exists():
         create = ["micromamba", "create", "-qy", "-p", str(UCX), "-c", "conda-forge", "ucx>=1.21"]
         subprocess.run([*create, "rdma-core"], check=True)
-    if not (KERNEL / "initrd").exists():
+    if not (KERNEL / "lib").exists():
         KERNEL.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
             _unpack_kernel(Path(folder))
+    if not INITRD.exists():
         with tempfile.TemporaryDirectory() as folder:
-            (KERNEL / "initrd").write_bytes(_initrd(Path(folder)))
+            INITRD.write_bytes(_initrd(Path(folder)))
 
 
 def _unpack_kernel(folder: Path) -> None:

@@ -76,7 +76,7 @@ class Cluster:
         name = f"bpcm-{secrets.token_hex(3)}"
         self.hosts = [Host(f"{name}-{h}", f"10.200.0.{h + 1}") for h in range(hosts)]
         self.rails = [f"rail{r}" for r in range(len(rails))]
-        self._switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
+        self.switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
         self._one_subnet = one_subnet
         self._made: list[Host] = []
 
@@ -104,7 +104,7 @@ class Cluster:
         far = (
             (self.hosts[1 - host], rail)
             if self._is_cable(rail)
-            else (self._switch, f"{rail}p{host}")
+            else (self.switch, f"{rail}p{host}")
         )
         for where, interface in ((self.hosts[host], rail), far):
             table = f"netdev {rail}h{host}"
@@ -121,18 +121,16 @@ class Cluster:
 
     def _ends(self, link: str) -> list[tuple[Host, str]]:
         ports = [] if self._is_cable(link) else range(len(self.hosts))
-        return [(host, link) for host in self.hosts] + [
-            (self._switch, f"{link}p{h}") for h in ports
-        ]
+        return [(host, link) for host in self.hosts] + [(self.switch, f"{link}p{h}") for h in ports]
 
     def _is_cable(self, link: str) -> bool:
         return len(self.hosts) == 2 and link != "mgmt"
 
     def _build(self) -> None:
-        for host in (self._switch, *self.hosts):
+        for host in (self.switch, *self.hosts):
             subprocess.run(["ip", "netns", "add", host.namespace], check=True)
             self._made.append(host)
-        self._switch.ip(*(line for link in ("mgmt", *self.rails) for line in self._wiring(link)))
+        self.switch.ip(*(line for link in ("mgmt", *self.rails) for line in self._wiring(link)))
         for h, host in enumerate(self.hosts):
             prefix = 16 if self._one_subnet else 24
             addresses = {rail: f"10.201.{r}.{h + 1}/{prefix}" for r, rail in enumerate(self.rails)}

@@ -11,6 +11,7 @@ NEEDED = {
     "g++": "g++",
     "qemu-system-x86_64": "qemu-system-x86",
     "modprobe": "kmod",
+    "systemctl": "systemd",
 }
 
 

@@ -38,7 +38,8 @@ def clean_environment() -> dict[str, str]:
 
 class Ranks:
     """`where` is a number of ranks on this node; or each rank's host; or each rank's node name,
-    for nodes that talk through UCX on loopback. `only` starts just some of them.
+    for nodes that talk through UCX on loopback. `only` starts just some of them. `env` is
+    for all ranks, or for each.
 
     Ranks are forked from a server that has done the slow imports, unless they are to be `fresh`.
     """
@@ -48,7 +49,7 @@ class Ranks:
         function: Callable[..., Any],
         where: int | Sequence[Host] | str,
         *args: Any,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | Sequence[Mapping[str, str]] = (),
         only: Sequence[int] | None = None,
         fresh: bool = False,
     ) -> None:
@@ -67,7 +68,8 @@ class Ranks:
         for rank in range(len(places)) if only is None else only:
             place = places[rank]
             node = {"BPCM_NODE": place, "BPCM_RAILS": "lo"} if isinstance(place, str) else {}
-            environment = job | node | {"RANK": str(rank)} | dict(env or {})
+            own = env[rank] if env and isinstance(env, Sequence) else env
+            environment = job | node | {"RANK": str(rank)} | dict(own)
             task = [module.name, function.__name__, json.dumps(args), str(self.folder)]
             (self.folder / f"{rank}.log").touch()
             self.processes[rank] = _FORKS.Process(

@@ -31,6 +31,15 @@ def drop_capability(number):
     assert libc.capset(header, sets) == libc.prctl(24, number, 0, 0, 0) == 0  # PR_CAPBSET_DROP
 
 
+def eventually(condition, seconds=30):
+    """What `condition` gives, once that is true."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.05)
+    return result
+
+
 def rank():
     return int(os.environ["RANK"])
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 
 import pytest
 
@@ -112,3 +113,29 @@ def test_torchs_own_suite(tmp_path):
     assert all(
         "monitored_barrier" in name for name in re.findall(r"^failed: (\w+)", done.stdout, re.M)
     )
+
+
+def profiled():
+    import torch
+    import torch.distributed as dist
+
+    import bpcm.torch
+    from tests.torch_programs import Net, ddp, fit
+
+    dist.init_process_group("bpcm")
+    model, x = ddp(Net(), bpcm.torch.register, broadcast_buffers=False), torch.ones(9)
+    with torch.profiler.profile() as profile:
+        fit(model, steps=1)
+        if dist.get_rank():
+            time.sleep(0.3)
+        dist.reduce(x, 0, async_op=True).wait()
+        dist.recv(x, 0) if dist.get_rank() else dist.send(x, 1)
+        dist.barrier()
+    return {e.name: e.time_range.elapsed_us() for e in profile.events() if "bpcm:" in e.name}
+
+
+def test_operations_show_in_torchs_profiler():
+    first, second = run(profiled, 2)
+    assert set(first) == {"bpcm:allreduce", "bpcm:reduce", "bpcm:send", "bpcm:barrier"}
+    assert "bpcm:recv" in second
+    assert first["bpcm:reduce"] > 100_000  # it lasts until the other rank has come

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from bpcm import ConfigError, StartupError, config
-from bpcm.config import load_config, parse_bytes
+from bpcm import ConfigError, StartupError, config, parse
+from bpcm.config import load_config
 from bpcm.control.launch import Launch, read_launch
 from testbed.ranks import clean_environment
 
@@ -72,8 +72,8 @@ def test_a_named_file_must_exist(tmp_path):
 
 
 def test_sizes():
-    assert [parse_bytes(s) for s in ("4MiB", "4 mib", "4M", 4194304, "4_194_304")] == [4 << 20] * 5
-    assert [parse_bytes(s) for s in ("4 MB", "4e6", "0.004GB")] == [4_000_000] * 3
+    assert [parse.size(s) for s in ("4MiB", "4 mib", "4M", 4194304, "4_194_304")] == [4 << 20] * 5
+    assert [parse.size(s) for s in ("4 MB", "4e6", "0.004GB")] == [4_000_000] * 3
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,27 @@ def test_launchers(environment, variables, launch):
 def test_without_a_launcher():
     with pytest.raises(StartupError, match="RANK is not set"):
         read_launch(None, None, None, None)
+
+
+def test_rates():
+    spellings = ("800 Mbit/s", "800mbit", "0.8Gbps", "800 Mb/s", "100 MB/s", "100 MByte/s", "100MB")
+    assert [parse.rate(text) for text in spellings] == [1e8] * len(spellings)
+    for ambiguous in (800, "800", "800M", "800 mb/s", "800 MBPS", "1,5 Gbit/s", "0 Gbit/s"):
+        with pytest.raises(ValueError, match=r"expected|bits or bytes"):
+            parse.rate(ambiguous)
+
+
+def test_hosts():
+    hosts = [("g08", None), ("g09", None), ("g10", None), ("g3", None), ("x.y", 7), ("fd00::1", 9)]
+    assert list(parse.addresses("g[08-10, 3], x.y:7 [fd00::1]:9")) == hosts
+    assert list(parse.addresses(["g[08-10]", "g3", "x.y:7", "g3", "[fd00::1]:9"])) == hosts
+    for wrong in (
+        "g[9-1]",
+        "g[1-]x[-]",
+        "g[1-99999999999999999999]",
+        "g[1-999]x[1-999]",
+        "g:0",
+        "g[1",
+    ):
+        with pytest.raises(ValueError, match=r"expected|range"):
+            parse.addresses(wrong)

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import pytest
 
-from bpcm.config import Config, Rule
+from bpcm.config import Cap, Config, Rule
 from testbed.ranks import ROOT, clean_environment
 from tests.test_commands import BPCM, succeed
 
@@ -27,5 +27,5 @@ def test_the_config_example_is_valid_and_every_key_is_described(tmp_path):
     (tmp_path / "c.toml").write_text(*blocks("configuration.md", "toml"))
     assert "Rules: 1" in succeed(*BPCM, "check", tmp_path / "c.toml")
     page = (ROOT / "docs/configuration.md").read_text()
-    keys = [f.name for schema in (Config, Rule) for f in fields(schema) if f.metadata]
-    assert [key for key in keys if f"`{key}`" not in page] == ["rule"]
+    keys = [f.name for schema in (Config, Rule, Cap) for f in fields(schema) if f.metadata]
+    assert [key for key in keys if f"`{key}`" not in page] == ["cap", "rule"]

@@ -9,16 +9,16 @@ import pytest
 
 import bpcm
 from bpcm.daemon import protocol
+from testbed.daemons import Daemon
 from testbed.faults import fault_run, sums_until_told
 from testbed.ranks import Ranks, run
 from tests.support import NET_ADMIN, check_sum, drop_capability, failure_of
-from tests.test_daemon import daemon, folder  # noqa: F401
 
 MIB = 2**20
 
 
 @contextmanager
-def job(hosts, folder, **settings):  # noqa: F811
+def job(hosts, folder, **settings):
     """Every call of this job must give the bits of its first, undisturbed one."""
     with Ranks(sums_until_told, hosts, str(folder), [5, 1_000_001], settings) as ranks:
         ranks.reached("running")
@@ -198,17 +198,12 @@ def test_a_rail_that_cannot_be_steered_is_left_out_with_the_fix(cluster):
         assert "ip -4 rule add" in ranks.log(0)
 
 
-def test_the_next_job_starts_knowing(cluster, folder):  # noqa: F811
-    from bpcm.config import Config
-    from bpcm.daemon.client import DaemonClient
-
-    net, socket = cluster(2, [200, 500]), str(folder / "s")
+def test_the_next_job_starts_knowing(cluster):
+    net = cluster(2, [200, 500])
     net.cut("rail1")
-    with daemon(socket, prefix=net.hosts[0].prefix):
-        with Ranks(with_daemon, net.hosts, socket) as ranks:
-            ranks.results()
-        question = protocol.Register("next", "", 0, 2, None, net.hosts[0].address)
-        health = DaemonClient(Config(socket=socket)).ask(question, protocol.Registered).health
+    with Daemon(net.hosts[0]) as daemon:
+        run(with_daemon, net.hosts, daemon.socket)
+        health = daemon.ask(protocol.Register("next", "", 0, 2, None, net.hosts[0].address)).health
     assert (health["rail0"].up, health["rail1"].up) == (True, False)
     assert health["rail0"].bytes_per_second == pytest.approx(25e6, rel=0.5)
 

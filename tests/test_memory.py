@@ -1,7 +1,10 @@
 """Memory beyond the user's arrays is bounded, and all of it is given back."""
 
+import ctypes
 import gc
 import os
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +109,40 @@ def test_a_view_keeps_its_arena_block():
     with pytest.raises(MemoryError, match="no room"):
         arena.allocate(1)
     assert (view == 7).all()
+
+
+def with_a_small_dev_shm():
+    import torch
+
+    import bpcm.torch
+
+    libc = ctypes.CDLL(None)
+    assert libc.mount(b"small", b"/dev/shm", b"tmpfs", 0, b"size=64m") == 0  # in the host's view
+    torch.distributed.init_process_group("bpcm")
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5000, 5000, bias=False))
+    comm = bpcm.torch.register(ddp).comm
+    ddp(torch.ones(5000)).sum().backward()
+    comm.allreduce(shared := comm.empty(100 * MIB, torch.uint8).fill_(1))
+    return ddp.module.weight.grad.min().item(), shared.min().item(), os.listdir("/dev/shm")
+
+
+def test_a_small_dev_shm_does_not_matter(cluster):
+    assert run(with_a_small_dev_shm, cluster(1, []).hosts * 2) == [[1, 2, []]] * 2
+
+
+def idle_and_then_called():
+    with bpcm.init() as comm:
+        check_sum(comm, 1_000_000)
+        time.sleep(0.5)
+        [progress] = (t for t in threading.enumerate() if t.name == "bpcm-progress")
+        schedule = Path(f"/proc/self/task/{progress.native_id}/schedstat")
+        turns = int(schedule.read_text().split()[2])
+        time.sleep(1)
+        turns = int(schedule.read_text().split()[2]) - turns
+        time.sleep(0.5)
+        check_sum(comm, 1_000_000)
+        return turns
+
+
+def test_an_idle_engine_does_not_run():
+    assert max(run(idle_and_then_called, "aab")) <= 2

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 import bpcm
-from bpcm.cli.options import size_option
+from bpcm.cli.options import AsJson, size_option
 from bpcm.cli.run import launch
 from bpcm.config import load_config
 from bpcm.errors import ArgumentError
@@ -30,7 +30,7 @@ def bench(
     iters: Annotated[int, Option("--iters", "-n", min=1, help="Timed calls for each size.")] = 20,
     warmup: Annotated[int, Option("--warmup", "-w", min=0)] = 3,
     shared: Annotated[bool, Option(help="Use arrays from comm.empty.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
+    as_json: AsJson = False,
     launched: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Time a collective and check its results. Use --local, or run this as every rank of a job."""

@@ -1,11 +1,37 @@
-"""What the commands' options share."""
+"""What several commands share."""
 
-from bpcm.config import parse_bytes
-from bpcm.errors import ArgumentError
+from typing import Annotated
+
+from typer import Option
+
+from bpcm import parse
+from bpcm.config import load_config
+from bpcm.daemon import protocol
+from bpcm.daemon.client import ask_daemon
+from bpcm.daemon.reports import NodeStatus
+from bpcm.errors import ArgumentError, BpcmError
+
+Socket = Annotated[str | None, Option(help="The daemon's Unix socket.")]
+WholeCluster = Annotated[bool, Option("--cluster", help="All of the daemon's peers too.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+#: A cluster with many dead nodes takes the daemon a while.
+CLUSTER_SECONDS = 30
 
 
 def size_option(text: str) -> int:
     try:
-        return parse_bytes(text)
+        return parse.size(text)
     except ValueError as error:
         raise ArgumentError(f"{text!r} is not a size: {error}") from None
+
+
+def nodes_from(socket: str | None, request: protocol.Message) -> list[NodeStatus]:
+    """Ask the daemon."""
+    seconds = CLUSTER_SECONDS if getattr(request, "cluster", True) else 5
+    try:
+        reply = ask_daemon(load_config(socket=socket).socket, request, seconds)
+    except ConnectionError as error:
+        raise BpcmError(str(error)) from None
+    if not isinstance(reply, protocol.Status):
+        raise BpcmError(getattr(reply, "reason", "the daemon's answer makes no sense"))
+    return reply.nodes

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import zmq.asyncio
 
+from bpcm.addresses import listening_address, local_address_towards
 from bpcm.config import Config
 from bpcm.control import protocol
 from bpcm.control.coordinator import Coordinator
 from bpcm.control.member import Member, Watched
-from bpcm.control.rendezvous import Rendezvous, listening_address, local_address_towards
+from bpcm.control.rendezvous import Rendezvous
 from bpcm.errors import BpcmError, ConfigError, StartupError
 
 T = TypeVar("T")
@@ -58,8 +59,10 @@ class Channel:
     member: Member
 
     def __init__(self) -> None:
-        self._context = zmq.asyncio.Context()
+        self.context = zmq.asyncio.Context()
         self._coordinator: Coordinator | None = None
+        #: Descriptors of connections that others have made in this context.
+        self.other_connections: list[int] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="bpcm-control", daemon=True
@@ -85,13 +88,13 @@ class Channel:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self._context.term()
+        self.context.term()
 
     def disown(self) -> None:
         """In a forked child, whose copies of the connections would hide the parent's death."""
         accepted = self._coordinator.connections if self._coordinator else ()
         with open(os.devnull) as nothing:
-            for descriptor in (*self.member.connections, *accepted):
+            for descriptor in (*self.member.connections, *accepted, *self.other_connections):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
     async def _decide(
@@ -105,7 +108,7 @@ class Channel:
             if ipaddress.ip_address(listen).is_loopback:
                 known_as = socket.gethostname() if listening_address(host) != "*" else host
                 listen = listening_address(known_as)
-        self._coordinator = Coordinator(self._context, listen)
+        self._coordinator = Coordinator(self.context, listen)
         hosts = {hello.node: hello.host for hello in hellos}
         numbers = {node: number for number, node in enumerate(hosts)}
         return protocol.Invitation(
@@ -121,7 +124,7 @@ class Channel:
     async def _start(
         self, rank: int, job: protocol.Invitation, config: Config, watched: Watched
     ) -> None:
-        self.member = Member(self._context, rank, job, config, watched)
+        self.member = Member(self.context, rank, job, config, watched)
         self._tasks = [asyncio.create_task(self.member.serve())]
         if self._coordinator:
             self._tasks.append(

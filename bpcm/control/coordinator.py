@@ -7,15 +7,16 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from bpcm.addresses import endpoint
 from bpcm.control import protocol
 from bpcm.control.diagnosis import diagnose, positions_of_leavers
-from bpcm.control.rendezvous import endpoint
 from bpcm.errors import RankDiedError, StartupError, name_ranks
 
 #: How long ranks have to answer an inquiry.
 ANSWER_SECONDS = 1.0
 #: A goodbye can still be in the queue when its connection is seen to close.
 GOODBYE_SECONDS = 0.1
+MOST_LAGGING = 64
 
 
 class Coordinator:
@@ -121,9 +122,13 @@ class Coordinator:
         silent = inquiry.silent - self._left.keys()
         verdict = diagnose(stall, positions, self._dead, silent, self._job)
         if verdict and verdict.error:
-            self._pronounce(verdict)
-        elif verdict:
+            return self._pronounce(verdict)
+        if verdict:
             self._send([stall.rank], verdict)
+        absent = sorted(rank for rank, at in positions.items() if at.called <= stall.number)
+        what = stall.stream, stall.number, stall.position.operation or "an operation"
+        finding = protocol.Finding(*what, absent[:MOST_LAGGING], sorted(silent)[:MOST_LAGGING])
+        return self._send(sorted(inquiry.positions), finding)
 
     def _pronounce(self, verdict: protocol.Verdict) -> None:
         if not self._verdict:

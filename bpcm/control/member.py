@@ -11,16 +11,19 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from bpcm.addresses import endpoint, resolve
 from bpcm.config import Config
 from bpcm.control import protocol
 from bpcm.control.coordinator import ANSWER_SECONDS, GOODBYE_SECONDS
 from bpcm.control.diagnosis import diagnose, positions_of_leavers
-from bpcm.control.rendezvous import endpoint, resolve
 from bpcm.errors import RankDiedError, RankFrozenError
 
 TICK_SECONDS = 0.2
 #: A stall is first reported after this long, which finds mismatches and ranks that have gone.
 FIRST_REPORT_SECONDS = 0.4
+#: It is then reported ever more rarely, down to this in a small job, which keeps findings fresh.
+LONGEST_REPORT_INTERVAL = 5.0
+MOST_FINDINGS = 16
 log = logging.getLogger("bpcm")
 
 
@@ -37,7 +40,7 @@ class Pending(NamedTuple):
 class Watched(Protocol):
     """The rank's own work. These are called on the control thread."""
 
-    on_tick: Callable[[], None]
+    on_tick: list[Callable[[], None]]
     on_detour: Callable[[protocol.Detour], None]
 
     def pending(self) -> Mapping[int, Pending]: ...
@@ -51,6 +54,8 @@ class _Stall:
     state: Pending
     since: float
     report_after: float = FIRST_REPORT_SECONDS
+    seconds: float = 0
+    warn_after: float = 0
 
 
 class Member:
@@ -80,6 +85,8 @@ class Member:
         self._farewell: protocol.Farewell | None = None
         self._coordinator_died = False
         self._stalls: dict[int, _Stall] = {}
+        #: The latest for each stream, which may be out of date.
+        self.findings: dict[int, protocol.Finding] = {}
         self._news = asyncio.Event()
 
     async def serve(self) -> None:
@@ -123,6 +130,9 @@ class Member:
     def is_alone(self) -> bool:
         return self._coordinator_died or self._farewell is not None
 
+    def stalled_for(self, stream: int) -> float:
+        return self._stalls[stream].seconds if stream in self._stalls else 0
+
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         """Waits for something that only the coordinator can supply."""
         coordinator = self._job.describe(0)
@@ -155,6 +165,10 @@ class Member:
                     self.send(
                         protocol.Answer(stream, number, self._watched.position(stream, number))
                     )
+                case protocol.Finding(stream):
+                    self.findings[stream] = message
+                    if len(self.findings) > MOST_FINDINGS:
+                        del self.findings[next(iter(self.findings))]
                 case protocol.Verdict():
                     self._accept(message)
                 case protocol.Farewell(cards, left):
@@ -193,13 +207,14 @@ class Member:
             clock += TICK_SECONDS
             if verdict := self._watched.own_verdict():
                 await self.report(verdict)
-            self._watched.on_tick()
+            for tick in self._watched.on_tick:
+                tick()
             previous, self._stalls = self._stalls, {}
             for stream, state in self._watched.pending().items():
                 stall = previous.get(stream)
                 if stall is None or stall.state != state:
                     stall = _Stall(state, clock)
-                self._stalls[stream] = stall
+                self._stalls[stream], stall.seconds = stall, clock - stall.since
                 if clock - stall.since >= stall.report_after - TICK_SECONDS / 2:
                     self._report_stall(stream, stall, clock - stall.since + TICK_SECONDS / 2)
 
@@ -207,7 +222,14 @@ class Member:
         config, number = self._config, stall.state.number
         timeout = stall.state.timeout or config.timeout
         deadlines = (config.stall_warning, timeout, timeout + 3 * ANSWER_SECONDS)
-        stall.report_after = min(3 * seconds, *(d for d in deadlines if d > seconds), 1e18)
+        stall.report_after = min(
+            3 * seconds,
+            seconds + max(LONGEST_REPORT_INTERVAL, len(self._job.node_of) / 20),
+            *(d for d in deadlines if d > seconds),
+        )
+        warning_after = stall.warn_after or config.stall_warning
+        if seconds >= warning_after:
+            stall.warn_after = 3 * seconds
         position = self._watched.position(stream, number)
         report = protocol.Stalled(
             self._rank,
@@ -216,7 +238,7 @@ class Member:
             stall.state.members,
             position,
             seconds,
-            config.stall_warning,
+            warning_after,
             timeout,
         )
         if not self.is_alone and seconds < deadlines[-1]:

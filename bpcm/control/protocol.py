@@ -6,7 +6,7 @@ import msgspec
 
 from bpcm import errors
 
-VERSION = 1
+VERSION = 2
 LARGEST_MESSAGE = 64 * 1024 * 1024
 
 
@@ -131,6 +131,17 @@ class Answer(Message):
     position: Position
 
 
+class Finding(Message):
+    """Who is holding an operation up. It is no error, but `bpcm status` shows it."""
+
+    stream: int
+    number: int
+    operation: str
+    #: Ranks that have not called it, and ranks that do not answer.
+    absent: list[int]
+    silent: list[int]
+
+
 class Recheck(Message):
     """A rank has gone, so stalls are worth reporting again."""
 
@@ -160,7 +171,7 @@ class Farewell(Message):
 
 
 ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Detour | Goodbye
-ToMember = Ready | Cards | Inquiry | Recheck | Verdict | Detour | Farewell
+ToMember = Ready | Cards | Inquiry | Finding | Recheck | Verdict | Detour | Farewell
 
 pack = msgspec.msgpack.encode
 

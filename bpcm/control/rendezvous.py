@@ -1,6 +1,5 @@
 """The one meeting of all ranks: each says `Hello` to rank 0, which answers them all alike."""
 
-import ipaddress
 import os
 import socket
 import sys
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 
 import zmq
 
+from bpcm.addresses import endpoint, listening_address, resolve
 from bpcm.control.launch import Launch
 from bpcm.control.protocol import LARGEST_MESSAGE, Hello, Invitation, Verdict, pack, unpack
 from bpcm.errors import StartupError, name_ranks
@@ -47,38 +47,6 @@ def for_launch(launch: Launch) -> Rendezvous:
         store = TCPStore(launch.host, launch.port, timeout=timedelta(seconds=60))
         return StoreRendezvous(store, launch.rank, launch.size)
     return SocketRendezvous(launch)
-
-
-def resolve(host: str) -> str:
-    try:
-        addresses = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"the host {host!r} cannot be resolved: {error}") from None
-    return str(min(addresses)[4][0])
-
-
-def endpoint(address: str, port: int | str) -> str:
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-
-
-def local_address_towards(host: str) -> str:
-    address = resolve(host)
-    with socket.socket(
-        socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
-    ) as s:
-        try:
-            s.connect((address, 9))  # only consults the routing table
-        except OSError as error:
-            raise StartupError(f"there is no route to {host}: {error.strerror}") from None
-        return str(s.getsockname()[0])
-
-
-def listening_address(host: str) -> str:
-    """Where to listen so that other machines, which know this one as `host`, can connect."""
-    address = resolve(host)
-    named = host not in (address, "localhost")
-    # Debian maps a machine's own name to a loopback address.
-    return "*" if named and ipaddress.ip_address(address).is_loopback else address
 
 
 def _missing(ranks: list[int], seconds: float) -> Verdict:

@@ -1,16 +1,14 @@
 """A rank's way to its node's daemon, or to the same code in its own process."""
 
 import logging
-import os
 import socket
 from typing import TypeVar
 
-import msgspec
 import zmq
 
 from bpcm.config import DEFAULT_SOCKET, Config
 from bpcm.daemon import protocol
-from bpcm.daemon.service import Caller, NodeService
+from bpcm.daemon.service import NodeService
 from bpcm.errors import ConfigError
 
 R = TypeVar("R", bound=protocol.Message)
@@ -29,39 +27,43 @@ def is_listening(path: str) -> bool:
         return True
 
 
+def ask_daemon(path: str, request: protocol.Message, seconds: float = REPLY_SECONDS) -> object:
+    """Raises ConnectionError."""
+    if not is_listening(path):
+        raise ConnectionRefusedError(f"no daemon listens on {path}")
+    with zmq.Context() as context, context.socket(zmq.REQ) as daemon:
+        daemon.linger = 0
+        daemon.connect(f"ipc://{path}")
+        daemon.send(protocol.pack(request))
+        if not daemon.poll(int(seconds * 1000)):
+            raise ConnectionError(f"the daemon on {path} does not answer")
+        try:
+            return protocol.unpack(daemon.recv(), protocol.Reply)
+        except ValueError as error:
+            raise ConnectionError(f"the daemon on {path} cannot be understood ({error})") from None
+
+
 class DaemonClient:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._embedded: NodeService | None = None
+        #: Whether there is a daemon, as far as is known.
+        self.present = True
 
-    @property
-    def embedded(self) -> bool:
-        return self._embedded is not None
-
-    def ask(self, request: protocol.Request, expected: type[R]) -> R:
-        reply = None if self._embedded else self._ask_daemon(request)
-        if reply is None:
+    def ask(self, request: protocol.ForService, expected: type[R]) -> R:
+        reply = self._ask_daemon(request) if self.present else None
+        if reply is None or getattr(reply, "try_again", False):
             self._embedded = self._embedded or NodeService(self._config)
-            reply = self._embedded.handle(request, Caller(os.geteuid(), os.getpid()))
+            reply = self._embedded.handle(request)
         if not isinstance(reply, expected):
             raise ConfigError(getattr(reply, "reason", f"the daemon answered {reply}"))
         return reply
 
-    def _ask_daemon(self, request: protocol.Request) -> object:
-        path = self._config.socket
-        if not is_listening(path):
-            if path != DEFAULT_SOCKET:
-                log.warning("no daemon listens on %s; carrying on without one", path)
+    def _ask_daemon(self, request: protocol.ForService) -> object:
+        try:
+            return ask_daemon(self._config.socket, request)
+        except ConnectionError as error:
+            self.present = False
+            if self._config.socket != DEFAULT_SOCKET or type(error) is ConnectionError:
+                log.warning("%s; carrying on without it", error)
             return None
-        with zmq.Context() as context, context.socket(zmq.REQ) as daemon:
-            daemon.linger = 0
-            daemon.connect(f"ipc://{path}")
-            daemon.send(protocol.pack(request))
-            try:
-                if daemon.poll(REPLY_SECONDS * 1000):
-                    return protocol.unpack(daemon.recv(), protocol.Reply)
-                problem = "does not answer"
-            except msgspec.DecodeError as error:
-                problem = f"cannot be understood ({error})"
-        log.warning("the daemon on %s %s; carrying on without it", path, problem)
-        return None

@@ -1,13 +1,19 @@
-"""What clients and the daemon say to each other: MessagePack, one reply to each request."""
+"""What clients and the daemon say to each other: MessagePack.
 
-from typing import Annotated
+A job outlives an upgrade of its daemon, so within a version, messages and optional fields may only
+be added.
+"""
+
+from typing import Annotated, Any
 
 import msgspec
+
+from bpcm.daemon.reports import Amount, Count, Few, Name, NodeStatus, RankReport, Timeline
 
 VERSION = 1
 LARGEST_MESSAGE = 64 * 1024
 
-Name = Annotated[str, msgspec.Meta(max_length=256)]
+Cores = Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**16)]], msgspec.Meta(max_length=8192)]
 
 
 class RailInfo(msgspec.Struct, frozen=True):
@@ -26,13 +32,16 @@ class Message(msgspec.Struct, tag=True):
     pass
 
 
+# Requests, each with one reply.
+
+
 class Register(Message):
     job: Name
     name: Name
     rank: int
     size: int
     #: The job's own choice of rails, if it has one.
-    rails: tuple[Name, ...] | None
+    rails: Annotated[tuple[Name, ...], Few] | None
     #: The address that the rank's control traffic leaves from; None in a job on one node.
     control_address: Name | None
 
@@ -50,7 +59,7 @@ class Registered(Message):
 
 
 class ReportRails(Message):
-    health: dict[Name, RailHealth]
+    health: Annotated[dict[Name, RailHealth], Few]
 
 
 class Deregister(Message):
@@ -65,8 +74,8 @@ class Done(Message):
 class FindRoutes(Message):
     """Both ranks ask with the lower one's rails first, and so get the same answer."""
 
-    first: list[RailInfo]
-    second: list[RailInfo]
+    first: Annotated[list[RailInfo], Few]
+    second: Annotated[list[RailInfo], Few]
     same_machine: bool
 
 
@@ -75,28 +84,88 @@ class Routes(Message):
     pairs: list[tuple[int, int]]
 
 
-class GetJobs(Message):
-    pass
+class GetStatus(Message):
+    cluster: bool = False
 
 
-class JobInfo(msgspec.Struct):
+class GetTrace(Message):
+    """Ranks record their operations for as long as this keeps coming."""
+
     job: Name
-    name: Name
-    size: int
-    #: The process of each of the job's ranks on this node.
-    pids: dict[int, int]
+    #: By rank: the `cursor` of its last timeline.
+    cursors: dict[int, Count] = {}
+    #: The daemon's peers that are to be asked too.
+    peers: list[Count] = []
+    #: From another daemon: who is asking.
+    uid: int | None = None
 
 
-class Jobs(Message):
-    jobs: list[JobInfo]
+class Status(Message):
+    nodes: list[NodeStatus]
 
 
 class Refused(Message):
     reason: str
+    #: The request itself is in order.
+    try_again: bool = False
 
 
-Request = Register | ReportRails | Deregister | FindRoutes | GetJobs
-Reply = Registered | Done | Routes | Jobs | Refused
+# A rank's lasting connection.
+
+
+class Attach(Message):
+    job: Name
+    name: Name
+    rank: int
+    size: int
+    weight: Annotated[float, msgspec.Meta(ge=0.01, le=100)]
+    rails: Annotated[list[Name], Few]
+    #: Those that it may run on.
+    cores: Cores
+
+
+class Policy(Message):
+    """It answers `Attach`, and comes again whenever it changes."""
+
+    #: Bytes a second, by rail.
+    limits: dict[Name, float] = {}
+    #: For the progress thread, which may spin if they are its own. None: any.
+    cores: Cores = []
+    spins: bool = False
+
+
+class RailUsage(msgspec.Struct):
+    bytes_per_second: Amount
+    #: The part of the time in which it had data on its way, and of the bytes that its limit held.
+    busy: Amount
+    paced: Amount
+
+
+class Usage(Message):
+    """A few times a second, unless the rank is idle."""
+
+    rails: Annotated[dict[Name, RailUsage], Few]
+    #: The cores that its progress thread takes: in all, and apart from spinning.
+    load: Amount
+    work: Amount
+
+
+class Ask(Message):
+    number: int
+    wants_timeline: bool = False
+    cursor: int | None = None
+
+
+class Answer(Message):
+    number: int
+    report: RankReport
+    timeline: Timeline | None = None
+
+
+#: A rank answers these itself if there is no daemon.
+ForService = Register | ReportRails | FindRoutes
+Request = ForService | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
+Reply = Registered | Done | Routes | Status | Refused | Policy | Ask
 
 
 class Envelope(msgspec.Struct):
@@ -108,9 +177,12 @@ def pack(message: Message) -> bytes:
     return msgspec.msgpack.encode(Envelope(VERSION, msgspec.Raw(msgspec.msgpack.encode(message))))
 
 
-def unpack(data: bytes, kind: object) -> object:
-    """Raises msgspec.DecodeError."""
-    envelope = msgspec.msgpack.decode(data, type=Envelope)
-    if envelope.version != VERSION:
-        raise msgspec.DecodeError(f"protocol version {envelope.version} is not {VERSION}")
-    return msgspec.msgpack.decode(envelope.body, type=kind)
+def unpack(data: bytes, kind: Any) -> Any:
+    """Raises ValueError."""
+    try:
+        envelope = msgspec.msgpack.decode(data, type=Envelope)
+        if envelope.version != VERSION:
+            raise ValueError(f"protocol version {envelope.version} is not {VERSION}")
+        return msgspec.msgpack.decode(envelope.body, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)[:200]) from None

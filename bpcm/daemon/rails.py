@@ -58,6 +58,13 @@ def management_rail(control_address: str) -> list[RailInfo]:
     ]
 
 
+def management_address() -> str:
+    usable = usable_interfaces()
+    for name in sorted(_default_route_interfaces() & usable.keys()):
+        return usable[name][0].partition("/")[0]
+    raise ConfigError("this node has no default route, so set listen to the address to listen on")
+
+
 def usable_interfaces() -> dict[str, list[str]]:
     """Those with a link and an address; IPv4 addresses first, as UCX prefers them."""
     running = {name for name, link in psutil.net_if_stats().items() if link.isup}

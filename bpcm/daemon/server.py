@@ -1,60 +1,145 @@
-"""Serves the node's clients on a Unix socket."""
+"""The daemon's life: it starts, reloads, stays within its memory, and stops."""
 
 import asyncio
+import ctypes
 import fcntl
 import logging
+import resource
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
-from typing import cast
 
-import msgspec
+import psutil
 import zmq
 import zmq.asyncio
 
 from bpcm.config import Config
-from bpcm.daemon import protocol
+from bpcm.daemon import protocol, systemd
+from bpcm.daemon.cluster import Cluster, read_key
+from bpcm.daemon.gate import Gate
+from bpcm.daemon.metrics import check_metrics, serve_metrics
+from bpcm.daemon.node import Node
 from bpcm.daemon.rails import require_interfaces
-from bpcm.daemon.service import Caller, NodeService
+from bpcm.daemon.reports import NodeStatus
+from bpcm.daemon.scheduler import Scheduler
 from bpcm.errors import ConfigError
 
+PULSE_SECONDS = 0.25
+#: ZeroMQ limits each part of a message but not their number, so a client can make it hoard.
+MOST_MEMORY = 192 * 1024 * 1024
 log = logging.getLogger("bpcm")
 
 
-async def serve_until_signalled(config: Config) -> None:
-    server = asyncio.create_task(serve(config))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, server.cancel)
-    await asyncio.wait([server])
-    if not server.cancelled():
-        server.result()
-
-
-async def serve(config: Config) -> None:
+def check(config: Config) -> Config:
     require_interfaces(config.rails or ())
-    service, path = NodeService(config), Path(config.socket)
-    with _sole_owner(path), zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as router:
-        router.linger, router.maxmsgsize = 0, protocol.LARGEST_MESSAGE
-        try:
-            router.bind(f"ipc://{path}")
-        except zmq.ZMQError as error:
-            raise ConfigError(f"cannot listen on {path}: {error}") from None
-        path.chmod(0o666)  # every user's jobs may register
-        log.info("listening on %s", path)
+    if config.key_file:
+        read_key(config.key_file)
+    elif config.listen or config.peers:
+        raise ConfigError(
+            "listen and peers need a key_file; without one, nothing is on the network"
+        )
+    check_metrics(config)
+    return config
+
+
+async def serve(load: Callable[[], Config]) -> None:
+    """Until SIGTERM or SIGINT. SIGHUP loads the configuration again."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    node = Node(check(load()))
+    path = Path(node.service.config.socket)
+    with _sole_owner(path), zmq.asyncio.Context() as context:
+        router = context.socket(zmq.ROUTER)
+        node.gate = Gate(router, f"ipc://{path}", protocol.Request, node.handle, node.roster.forget)
+        with closing(node.gate):
+            path.chmod(0o666)  # every user's jobs may register
+            await _run(node, load, signals)
+    log.info("stopped")
+
+
+async def _run(node: Node, load: Callable[[], Config], signals: asyncio.Queue[int]) -> None:
+    scheduler = Scheduler(node.roster, lambda: node.service.config)
+    async with AsyncExitStack() as local, AsyncExitStack() as listeners:
+        for work in (node.gate.serve(), scheduler.run(), _pulse(node)):
+            await local.enter_async_context(_running(asyncio.create_task(work), signals))
+        await _listen(node, listeners, signals)
+        state = f"listening on {node.service.config.socket}"
         while True:
-            *route, frame = await router.recv_multipart(copy=False)
-            await router.send_multipart([*route, protocol.pack(_answer(service, frame))])
+            log.info("%s", state)
+            systemd.notify(READY=1, STATUS=state)
+            if await signals.get() != signal.SIGHUP:
+                return systemd.notify(STOPPING=1)
+            systemd.notify(RELOADING=1)
+            state = await _reload(node, load, listeners, signals)
 
 
-def _answer(service: NodeService, frame: zmq.Frame) -> protocol.Reply:
+async def _reload(
+    node: Node, load: Callable[[], Config], listeners: AsyncExitStack, signals: asyncio.Queue[int]
+) -> str:
+    old = node.service.config
     try:
-        request = cast(protocol.Request, protocol.unpack(frame.bytes, protocol.Request))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        return protocol.Refused(f"the daemon cannot read the request: {error}")
-    # For a Unix socket, ZeroMQ appends the kernel's credentials of the peer.
-    uid, _, pid = str(frame.get("Peer-Address")).split(":")[-3:]
-    return service.handle(request, Caller(int(uid), int(pid)))
+        new = check(load())
+        if new.socket != old.socket:
+            raise ConfigError("socket can be changed only by a restart")
+    except ConfigError as error:
+        return f"not reloaded: {error}"
+    outcome = "reloaded"
+    for node.service.config in (new, old):
+        await listeners.aclose()
+        try:
+            await _listen(node, listeners, signals)
+            break
+        except ConfigError as error:
+            outcome = f"not reloaded: {error}"
+    node.roster.news.set()
+    return outcome
+
+
+async def _listen(node: Node, listeners: AsyncExitStack, signals: asyncio.Queue[int]) -> None:
+    config, loop, node.cluster = node.service.config, asyncio.get_running_loop(), None
+
+    def status() -> NodeStatus:
+        return asyncio.run_coroutine_threadsafe(node.status(), loop).result(10).nodes[0]
+
+    if config.key_file:
+        node.cluster = listeners.enter_context(closing(Cluster(config, node.handle)))
+        await listeners.enter_async_context(
+            _running(asyncio.create_task(node.cluster.serve()), signals)
+        )
+    if config.metrics:
+        listeners.callback(serve_metrics(config, status))
+
+
+@asynccontextmanager
+async def _running(task: asyncio.Task[None], signals: asyncio.Queue[int]) -> AsyncIterator[None]:
+    """If it fails, the daemon ends with its error, to be started anew."""
+    task.add_done_callback(
+        lambda _: None if task.cancelled() else signals.put_nowait(signal.SIGTERM)
+    )
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+
+async def _pulse(node: Node) -> None:
+    process = psutil.Process()
+    while True:
+        systemd.notify(WATCHDOG=1)
+        for _ in range(4):
+            await asyncio.sleep(PULSE_SECONDS)
+            if process.memory_info().rss > MOST_MEMORY:
+                log.warning("clients have filled the daemon's memory; they must connect again")
+                node.gate.hang_up_on_all()
+                await asyncio.sleep(PULSE_SECONDS)
+                ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

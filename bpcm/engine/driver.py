@@ -154,8 +154,8 @@ def _progress(engine: Engine) -> None:
 @compiled
 def _drive(engine: Engine, op: Operation) -> None:
     """Until `op` is over or Python's turn has come; with a null `op`, until there is no work."""
-    spin = engine.spin if op else engine.background_spin
-    deadline = idle_since = sweeps = 0
+    longest_spin = spin = engine.spin if op else engine.background_spin
+    deadline = idle_since = time = sweeps = 0
     device = view(Device, 0)
     while True:
         if engine.has_submitted:
@@ -171,15 +171,20 @@ def _drive(engine: Engine, op: Operation) -> None:
             idle_since, engine.impatient = 0, False
             if sweeps % 64:
                 continue
-        time = now()
+        before, time = time, now()
         deadline = deadline or time + PYTHON_TURN
         if op and time >= deadline:
             break
         if moved:
             continue
+        engine.spun += time - before if idle_since and not op else 0
         idle_since = idle_since or time
         if engine.impatient and time - idle_since >= spin:
             _sleep(engine, deadline - time if op else FOREVER)
+            # Spinning is only worth a core while the waits are short enough for it to bridge.
+            woken_at = now()
+            spin = longest_spin if woken_at - idle_since < longest_spin else min(PATIENCE, spin)
+            time = woken_at
         elif op and (engine.crowded or engine.impatient):
             sched_yield()  # even with cores to spare, a peer may have been woken on this one
         engine.impatient = time - idle_since >= min(PATIENCE, spin)

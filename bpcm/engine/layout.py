@@ -242,6 +242,8 @@ class Operation(Struct):
     next: "Operation"
     stream: "Stream"
     number: int
+    #: 0 unless the engine is tracing.
+    called_at: int
     call: Call
     input: int
     output: int
@@ -299,6 +301,19 @@ class Failure(Struct):
     theirs: Inline[Header]
 
 
+class Span(Struct):
+    """A finished operation, for a timeline."""
+
+    stream: int
+    number: int
+    signature: Inline[Signature]
+    called_at: int
+    finished_at: int
+
+
+SPANS = 8192
+
+
 class Engine(Struct):
     transports: Transport
     device: Device
@@ -314,6 +329,12 @@ class Engine(Struct):
     background_spin: int
     #: There are more ranks than cores, so a spinning caller should let the others run.
     crowded: int
+    #: How long the progress thread has spun in all.
+    spun: int
+    #: Since when operations are traced, or 0. Span n is at n % SPANS.
+    tracing_since: Atomic
+    spans: Array[Span]
+    span_count: Atomic
 
     submitting: Inline[Lock]
     submitted: Inline[OperationQueue]

@@ -5,6 +5,7 @@ from bpcm.engine.layout import (
     MEMORY_IN_FLIGHT,
     NONE,
     OPERATIONS_IN_FLIGHT,
+    SPANS,
     Call,
     Cursor,
     Engine,
@@ -24,7 +25,7 @@ from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, zero_bytes
 from bpcm_transport.native.structs import items, size_of, view, words
-from bpcm_transport.native.system import free, lock_briefly, malloc, raise_signal
+from bpcm_transport.native.system import free, lock_briefly, malloc, now, raise_signal
 
 
 @compiled
@@ -34,6 +35,7 @@ def submit(op: Operation, stream: Stream, call: Call, input: int, output: int, a
     op.state, op.stream, op.call, op.input, op.output = State.PENDING, stream, call, input, output
     op.after, op.slab_memory, op.pinned_memory = after, 0, 0
     op.copy = op.input_shift = op.output_shift = 0
+    op.called_at = now() if engine.tracing_since else 0
     lock_briefly(engine.submitting)
     op.number = stream.submitted
     remembered = stream.history[op.number % stream.history_length]
@@ -216,6 +218,18 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
         other = other.next
     stream.oldest = oldest
     _start_waiting(stream)
+    if engine.tracing_since:
+        _trace(op)
     # From here on its owner may free it.
     op.state = state
     raise_signal(engine.finished)
+
+
+@compiled
+def _trace(op: Operation) -> None:
+    engine = op.stream.engine
+    span, signature = engine.spans[engine.span_count % SPANS], op.call.signature
+    span.stream, span.number = op.stream.id, op.number
+    span.signature.fingerprint, span.signature.nbytes = signature.fingerprint, signature.nbytes
+    span.called_at, span.finished_at = op.called_at or engine.tracing_since, now()
+    engine.span_count += 1

@@ -44,8 +44,8 @@ class Runner:
             doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             alarm=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             spin=int(spin * 1e9),
-            background_spin=int(min(spin, BACKGROUND_SPIN_SECONDS) * 1e9),
         )
+        self.allow_spinning(False)
         self.peers: dict[int, Peer] = {}
         #: A stream lives as long as someone holds it. Tags make too many to keep them all.
         self.streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
@@ -72,6 +72,15 @@ class Runner:
         for name, (body, args) in {"progress": progress, "settle": (self._settle, ())}.items():
             self._threads.append(threading.Thread(None, body, f"bpcm-{name}", args, daemon=True))
             self._threads[-1].start()
+
+    @property
+    def progress_thread(self) -> threading.Thread:
+        return self._threads[0]
+
+    def allow_spinning(self, allowed: bool) -> None:
+        """Let the progress thread spin as long as a caller does."""
+        most = self.state.spin if allowed else int(BACKGROUND_SPIN_SECONDS * 1e9)
+        self.state.background_spin = min(self.state.spin, most)
 
     def add_peer(self, lane: Lane) -> Peer:
         peer = Peer.new(engine=self.state.address, rank=lane.peer, lane=lane)

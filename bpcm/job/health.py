@@ -33,7 +33,7 @@ class Health:
     invitation: Invitation
 
     def __init__(self, rank: int) -> None:
-        self._rank = rank
+        self.rank = rank
         self.verdict: Verdict | None = None
         self.scopes: WeakKeyDictionary[Stream, Scope] = WeakKeyDictionary()
         #: It will call no more operations.
@@ -41,7 +41,7 @@ class Health:
         self.on_halted: Callable[[], None] = lambda: None
         self.describe_device_error: Callable[[], str] = str
         #: What the control thread does on each tick, and with what other ranks relay.
-        self.on_tick: Callable[[], None] = lambda: None
+        self.on_tick: list[Callable[[], None]] = []
         self.on_detour: Callable[[Detour], None] = lambda _: None
 
     def error(self) -> errors.BpcmError:
@@ -58,7 +58,7 @@ class Health:
         pending = [
             self.position(stream, p.number).operation for stream, p in self.pending().items()
         ]
-        text = f"{self.invitation.describe(self._rank)} was interrupted"
+        text = f"{self.invitation.describe(self.rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.report(Verdict.of(errors.AbortedError(text)))
 
@@ -74,16 +74,16 @@ class Health:
     def own_verdict(self) -> Verdict | None:
         failure = self.runner.state.failure
         if failure.cause == Cause.DEVICE:
-            text = f"the GPU of {self.invitation.describe(self._rank)} failed"
+            text = f"the GPU of {self.invitation.describe(self.rank)} failed"
             return Verdict.of(errors.DeviceError(f"{text}: {self.describe_device_error()}"))
         if failure.cause != Cause.MISMATCH:
             return None
         number, stream = failure.theirs.number, self.runner.streams.get(failure.theirs.stream)
-        theirs = describe(failure.theirs.signature) + self._scope(stream).label
+        theirs = describe(failure.theirs.signature) + self.scope(stream).label
         ours = self.position(failure.theirs.stream, number).operation or "something else"
         if ours == theirs:
             theirs += ", but their plans do not fit together"
-        calls = {self._rank: ours, failure.peer: theirs}
+        calls = {self.rank: ours, failure.peer: theirs}
         return diagnosis.mismatch(number, calls, self.invitation)
 
     def pending(self) -> dict[int, Pending]:
@@ -91,7 +91,7 @@ class Health:
             identity: Pending(stream.oldest, stream.moves, scope.members, scope.timeout)
             for identity, stream in self.runner.live_streams().items()
             if stream.oldest < stream.submitted
-            for scope in [self._scope(stream)]
+            for scope in [self.scope(stream)]
         }
 
     def called(self) -> dict[int, int]:
@@ -105,10 +105,10 @@ class Health:
         signature = state.history[number % state.history_length]
         # A stream that was dropped and made anew remembers nothing of before.
         if 0 < position.called - number <= state.history_length and signature.fingerprint:
-            position.operation = describe(signature) + self._scope(state).label
+            position.operation = describe(signature) + self.scope(state).label
         if state.oldest == number < position.called and state.waiting_for != NONE:
             position.waiting_for = state.waiting_for
         return position
 
-    def _scope(self, stream: Stream | None) -> Scope:
+    def scope(self, stream: Stream | None) -> Scope:
         return self.scopes.get(stream, Scope()) if stream else Scope()

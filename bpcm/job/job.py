@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from bpcm.addresses import local_address_towards
 from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
 from bpcm.control.protocol import Card, Verdict
-from bpcm.control.rendezvous import Rendezvous, local_address_towards
+from bpcm.control.rendezvous import Rendezvous
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
 from bpcm.engine.runner import Runner
 from bpcm.errors import BpcmError, ConfigError, NetworkError, StartupError, name_ranks
 from bpcm.job.health import Health
 from bpcm.job.network import Network
-from bpcm.job.rail_watch import RailWatch
+from bpcm.job.watch import Watch
 from bpcm.plan.program import Layout
 from bpcm_transport.lane import Transport, TransportError
 from bpcm_transport.shm.transport import SharedMemory
@@ -76,16 +77,16 @@ class Job:
     def _open_lanes(self, parts: ExitStack) -> None:
         job, local_ranks = self.invitation, self.layout.nodes[self.layout.node_of[self.rank]]
         spans_nodes = len(self.layout.nodes) > 1
+        name = self.config.job_name or os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0]).name
         request = protocol.Register(
             job.job,
-            Path(sys.argv[0]).name[:256],
+            name.encode(errors="replace").decode()[:256],
             self.rank,
             self.layout.size,
             self.config.rails,
             local_address_towards(job.coordinator_host) if spans_nodes else None,
         )
         given = self.daemon.ask(request, protocol.Registered)
-        parts.callback(self.daemon.ask, protocol.Deregister(job.job, self.rank), protocol.Done)
         #: Closed after the engine has stopped and the rails have let go of their memory.
         self.resources = parts.enter_context(ExitStack())
         transports: list[Transport] = []
@@ -109,16 +110,9 @@ class Job:
         transports += [self.shm.state] if self.shm.lanes else []
         self.runner.begin(transports, len(local_ranks))
         parts.callback(self.runner.end)
-        if self.network:
-            parts.callback(lambda: self._channel.run(self._watch_rails(False)))
-            self._channel.run(self._watch_rails(True))
-
-    async def _watch_rails(self, on: bool) -> None:
-        """On the control thread, so that it is not in the middle of doing so."""
-        assert self.network
-        watch = RailWatch(self.network, self._channel.member.send)
-        self.health.on_tick = watch.tick if on else lambda: None
-        self.health.on_detour = watch.on_detour if on else lambda _: None
+        watch = Watch(self.health, self.network, self.daemon, self.config, request)
+        self._channel.run(watch.start())
+        parts.callback(lambda: self._channel.run(watch.stop()))
 
     def connect(self, ranks: Iterable[int]) -> None:
         """Make sure that there is a lane to each."""

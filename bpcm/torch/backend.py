@@ -1,5 +1,7 @@
 """The torch.distributed backend "bpcm": torch's operations in terms of a communicator."""
 
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
+from torch.autograd import profiler
 
 from bpcm.buffers import copy_tensors
 from bpcm.communicator import Communicator
@@ -14,6 +17,7 @@ from bpcm.control.rendezvous import StoreRendezvous
 from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
 from bpcm.startup import join
+from bpcm.torch import profiling
 from bpcm.torch.futures import CallbackOrder
 from bpcm.torch.sparse import allreduce_sparse
 from bpcm.torch.work import TorchWork
@@ -44,6 +48,8 @@ class BpcmGroup(dist.ProcessGroup):
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self.comm, self._store, self._order = comm, store, CallbackOrder()
         self._name = self._description = ""
+        #: By thread: the profiler's record of the call that it is in.
+        self._profiled: dict[int, Callable[[Work | None], None]] = {}
         # torch asks for a backend to learn which devices a group serves. It must do no work.
         refusing: Any = FakeProcessGroup.Options()  # type: ignore[call-arg]
         refusing.error_on_collective = True
@@ -179,15 +185,14 @@ class BpcmGroup(dist.ProcessGroup):
         return self._handle([self.comm.alltoallv(outs, xs, async_op=later)], [out])
 
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> TorchWork:
-        return TorchWork(self.comm.send(_only(tensors), dst, tag, async_op=True), tensors)
+        return TorchWork(profiling.start("send", self.comm.send, _only(tensors), dst, tag), tensors)
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int) -> TorchWork:
-        return TorchWork(
-            self.comm.recv(_only(tensors), src, tag, async_op=True), tensors, None, src
-        )
+    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> TorchWork:
+        work = profiling.start("recv", self.comm.recv, _only(tensors), src, tag)
+        return TorchWork(work, tensors, None, -1 if src is None else src)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> TorchWork:
-        return TorchWork(self.comm.recv(_only(tensors), None, tag, async_op=True), tensors)
+        return self.recv(tensors, None, tag)
 
     allreduce_coalesced = allreduce
     # Their names before torch 2.13.
@@ -225,6 +230,8 @@ class BpcmGroup(dist.ProcessGroup):
         """Whether the call is asynchronous."""
         if self._order.pending:
             self._order.wait()
+        if profiler._is_profiler_enabled:
+            self._profiled[threading.get_ident()] = profiling.begin(sys._getframe(1).f_code.co_name)
         return getattr(opts, "asyncOp", True)
 
     def _handle(
@@ -240,6 +247,8 @@ class BpcmGroup(dist.ProcessGroup):
         work = (
             JointWork(running, finish) if finish or len(running) > 1 else next(iter(running), None)
         )
+        if self._profiled and (end_with := self._profiled.pop(threading.get_ident(), None)):
+            end_with(work)
         return TorchWork(work, results, self._order)
 
     def _one_each(self, blocks: list[Tensor], like: Tensor, equal: bool = False) -> list[Tensor]:

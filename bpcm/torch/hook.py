@@ -16,6 +16,7 @@ from bpcm.control.rendezvous import StoreRendezvous
 from bpcm.engine.work import Work
 from bpcm.errors import ArgumentError, StartupError
 from bpcm.startup import join
+from bpcm.torch import profiling
 from bpcm.torch.backend import BpcmGroup
 from bpcm.torch.futures import Completion
 from bpcm.torch.sparse import allreduce_sparse
@@ -61,7 +62,8 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         allreduce_sparse(state.comm, gradients, "avg")
     else:
         _share_with_local_peers(state.comm, gradients)
-        state.in_flight.append(work := state.comm.allreduce(gradients, "avg", async_op=True))
+        work = profiling.start("allreduce", state.comm.allreduce, gradients, "avg")
+        state.in_flight.append(work)
     future = Completion(work, gradients, gradients.device, may_block=False).future
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.

@@ -3,20 +3,28 @@
 import os
 import resource
 import subprocess
+import sys
+import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import bpcm
-from testbed.ranks import Ranks, run
+from bpcm.config import DEFAULT_SOCKET
+from bpcm.daemon.client import ask_daemon
+from bpcm.daemon.protocol import GetStatus
+from testbed.ranks import ROOT, Ranks, run
 from tests.support import (
     IPC_LOCK,
     check_collectives,
     check_sum,
     drop_capability,
+    eventually,
     failure_of,
     ramp,
     ramp_sum,
@@ -145,7 +153,7 @@ def gpu_memory():
     gpu = fake_gpu.install(reachable=True)
     UcxRailDriver.reaches_devices = True
     with start("0") as comm:
-        check_collectives(comm, 600_000, put=gpu.array, only=["allreduce"])
+        check_collectives(comm, 300_000, put=gpu.array, only=["allreduce"])
         return comm.gpu_paths()[1 - comm.rank]
 
 
@@ -176,3 +184,70 @@ def test_it_never_drops_to_tcp_silently():
     with Ranks(with_the_ucx_from_pypi, "ab") as ranks:
         assert ranks.results() == [["tcp", "tcp"]] * 2
         assert "uses TCP on a0, which can do RDMA" in ranks.log(0)
+
+
+def as_nobody(folder):
+    os.setgroups([])
+    os.setgid(65534)
+    os.setuid(65534)
+    with start() as comm:
+        stop = np.zeros(1)
+        while not stop[0]:
+            check_sum(comm, 20_000)
+            stop[0] = Path(folder, "stop").exists()
+            comm.allreduce(stop)
+            print("running", flush=True)
+            time.sleep(0.5)
+        return transports(comm), comm.has_daemon
+
+
+def test_the_unit_runs_under_systemd():
+    def show(name):
+        return subprocess.getoutput(f"systemctl show --value -p {name} bpcm")
+
+    def seen():
+        """The user of each rank that answers, and its limits."""
+        with suppress(ConnectionError):
+            return [
+                (job.user, {use.limit for use in rank.report.rails.values()})
+                for job in ask_daemon(DEFAULT_SOCKET, GetStatus(), 10).nodes[0].jobs
+                for rank in job.ranks
+                if rank.report
+            ]
+
+    # As the guide says; but this interpreter may lie in a home folder, which the unit hides.
+    shell(f"""
+        ln -s {sys.prefix} /opt/bpcm
+        systemd-sysusers {ROOT}/deploy/bpcm.sysusers
+        install -D -m 644 deploy/bpcm.toml /etc/bpcm/bpcm.toml
+        install -m 644 deploy/bpcm.service /etc/systemd/system
+        mkdir /etc/systemd/system/bpcm.service.d
+        printf '[Service]\\nBindReadOnlyPaths={sys.base_prefix} {ROOT}' \\
+            >/etc/systemd/system/bpcm.service.d/here.conf
+        chmod o+x {" ".join(map(str, {*Path(sys.base_prefix).parents, *ROOT.parents, ROOT}))}
+        chmod -R a+rwX /dev/infiniband $BPCM_CACHE_DIR
+        systemctl daemon-reload
+        systemctl start bpcm || {{ journalctl -u bpcm; false; }}
+    """)
+    first = psutil.Process(int(show("MainPID")))
+    assert first.username() == "bpcm"
+    os.umask(0)
+    with tempfile.TemporaryDirectory() as folder, Ranks(as_nobody, "ab", folder) as ranks:
+        for each in (folder, ranks.folder):
+            os.chmod(each, 0o777)
+        ranks.reached("running")
+        eventually(lambda: seen() == [("nobody", {None})] * 2)
+
+        Path("/etc/bpcm/bpcm.toml").write_text('[[cap]]\nuser = "nobody"\nrate = "80 Mbit/s"')
+        shell("systemctl reload bpcm")
+        eventually(lambda: seen() == [("nobody", {1e7})] * 2)
+        assert (show("MainPID"), show("StatusText")) == (str(first.pid), "reloaded")
+
+        first.suspend()
+        eventually(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", 120)
+        assert "atchdog timeout" in subprocess.getoutput("journalctl -u bpcm")
+        eventually(lambda: seen() == [("nobody", {1e7})] * 2)
+        Path(folder, "stop").touch()
+        assert ranks.results() == [[["rdma", "rdma"], True]] * 2
+    shell("systemctl stop bpcm")
+    assert (show("Result"), os.listdir("/run/bpcm")) == ("success", [])

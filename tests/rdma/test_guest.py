@@ -41,7 +41,7 @@ def test_in_the_guest(request):
     status, output = guest.run(shlex.join(command), timeout=600)
     print(output)
     assert status == 0
-    assert "7 passed" in output
+    assert "8 passed" in output
 
 
 def test_an_ipoib_interface_maps_to_its_port(tmp_path):

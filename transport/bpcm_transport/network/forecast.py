@@ -15,6 +15,7 @@ from bpcm_transport.network.layout import (
     Stopwatch,
     StripedLane,
 )
+from bpcm_transport.network.pacing import pause_of
 
 FIRST_RATE = 0.125  # 1 Gbit/s
 #: A guessed rate counts as if it had been measured for this long.
@@ -44,7 +45,8 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
     for index in range(lane.path_count):
         path = lane.paths[index]
         if path.up and not (path.standby and lane.paths_up):
-            finish = max(path.forecast.free_at - time, 0)
+            pause = pause_of(path.rail, nbytes >= TIMED_FROM, time)
+            finish = max(path.forecast.free_at - time, pause)
             if nbytes >= TIMED_FROM:
                 finish += int(fragment_bytes(lane, path, nbytes) / path.forecast.rate)
             else:
@@ -63,7 +65,8 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
 def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
     most = LARGEST_FRAGMENT
     if lane.path_count > 1:
-        most = min(most, max(int(path.forecast.rate * QUANTUM), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
+        rate = min(path.forecast.rate, path.rail.limit or path.forecast.rate)
+        most = min(most, max(int(rate * QUANTUM), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
         if nbytes <= min(most + most // 2, LARGEST_FRAGMENT):
             return nbytes  # rather than leave a sliver
     return min(nbytes, most)

@@ -42,6 +42,15 @@ class Rail(Struct):
     arrive: int
     network: int
     bit: int
+    #: The most bytes a nanosecond that this rank may send on it; 0 for no limit.
+    limit: float
+    #: Until when the limit holds the next fragment back, and when its paths will have drained.
+    paced_until: int
+    busy_until: int
+    #: Running totals: bytes of fragments, those sent at the limit, and the time spent sending.
+    sent_bytes: int
+    paced_bytes: int
+    busy_ns: int
 
 
 class Packet(Struct):
@@ -200,6 +209,8 @@ class Network(Transport):
     new_lanes: Atomic
     listed: StripedLane
     next_timer: int
+    #: When a fragment that a limit has held back may go; 0 if there is none.
+    resume_at: int
     #: By rank: whether a path of the lane is down, or its peer is overdue.
     troubled: Array[int]
     #: What is sent to measure a path that gets no fragments.

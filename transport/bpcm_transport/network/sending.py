@@ -25,6 +25,7 @@ from bpcm_transport.network.layout import (
     Sent,
     StripedLane,
 )
+from bpcm_transport.network.pacing import charge, pause_of, resume_by
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
@@ -40,6 +41,10 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     time = now()
     index = quickest_path(lane, nbytes, time)
     if index < 0:
+        return FULL
+    pause = pause_of(lane.paths[index].rail, nbytes >= TIMED_FROM, time)
+    if pause:
+        resume_by(lane.network, time + pause)
         return FULL
     if nbytes >= TIMED_FROM and is_full(lane.paths[index], time):
         return FULL
@@ -57,6 +62,7 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
     transmit(lane, index, lane.sent - 1, nbytes >= TIMED_FROM or not fragment.copied, time)
+    charge(lane.paths[index], nbytes, time)
     other = lane.sent % lane.path_count
     if other != index:
         _measure_if_unused(lane, other, nbytes >= TIMED_FROM, time)

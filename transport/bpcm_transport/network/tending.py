@@ -44,7 +44,9 @@ def arm(address: int) -> int:
             return 0
     if network.new_lanes:
         return 0
-    return max(network.next_timer - now(), 0) if network.listed else FOREVER
+    time, resume_at, network.resume_at = now(), network.resume_at, 0
+    due = network.next_timer if network.listed else time + FOREVER
+    return max(min(due, resume_at or due) - time, 0)
 
 
 def abort(address: int) -> int:

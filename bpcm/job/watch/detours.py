@@ -1,16 +1,15 @@
-"""Says when paths fail and return, and finds a way over the management network when all have.
+"""Finds a way over the management network when all paths to a peer have failed.
 
 The engine handles a failed path by itself. It cannot tell dead rails from a stopped peer when all
 are silent, so then the peer is asked over the control channel.
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 
+from bpcm.addresses import local_address_towards
 from bpcm.control.protocol import Detour, RailCard
-from bpcm.control.rendezvous import local_address_towards
 from bpcm.daemon.rails import management_rail
 from bpcm.errors import BpcmError
 from bpcm.job.network import Network
@@ -21,31 +20,20 @@ from bpcm_transport.network.transport import Route
 SILENCE = 500 * MILLISECOND
 #: A peer that is running has this long to answer on a rail too; longer while they are connecting.
 GRACE, FIRST_GRACE = 300 * MILLISECOND, 5000 * MILLISECOND
-#: The daemon may have to restore a dead rail's routes, so it is told again this often.
-REMINDER = 2000 * MILLISECOND
-#: For this long after a failure, sockets that UCX has left open are looked for.
-REAPING = 10_000 * MILLISECOND
 log = logging.getLogger("bpcm")
 
 
-class RailWatch:
+class Detours:
     def __init__(self, network: Network, send: Callable[[Detour], None]) -> None:
         self._network, self._striping, self._send = network, network.striping, send
         self._me = network.job.describe(network.rank)
         #: For each peer that has been asked: when, and when it answered.
         self._asked: dict[int, tuple[int, int]] = {}
         self._offered: set[int] = set()
-        self._reported: set[tuple[int, int]] = set()
-        self._failures: dict[tuple[int, int], int] = {}
-        self._detoured: set[int] = set()
-        self._told_at = self._reaped_at = self._down_at = 0
 
     def tick(self) -> None:
-        now, before = time.monotonic_ns(), set(self._reported)
-        for peer in (
-            self._striping.troubled() | {peer for peer, _ in self._reported} | self._detoured
-        ):
-            self._report_paths(peer)
+        now = time.monotonic_ns()
+        for peer in self._striping.troubled() | set(self._asked):
             lane = self._striping.lanes[peer]
             asked_at, answered_at = self._asked.get(peer, (0, 0))
             silent_since, grace = lane.unanswered_since, GRACE if lane.heard_at else FIRST_GRACE
@@ -57,15 +45,6 @@ class RailWatch:
             elif answered_at < silent_since and now - asked_at > SILENCE:
                 self._asked[peer] = now, 0
                 self._send(Detour(self._network.rank, peer, "ask"))
-        if self._down_at + REAPING > now > self._reaped_at + REAPING / 10:
-            self._reaped_at = now
-            self._network.reaper.reap()
-        if self._reported != before or (self._reported and now - self._told_at > REMINDER):
-            self._told_at = now
-            # A frozen daemon must not hold up the control thread.
-            threading.Thread(
-                target=self._network.tell_daemon, name="bpcm-report", daemon=True
-            ).start()
 
     def on_detour(self, message: Detour) -> None:
         peer = message.source
@@ -105,24 +84,3 @@ class RailWatch:
             self._offered.add(peer)
             self._send(Detour(network.rank, peer, "offer", card))
         return card
-
-    def _report_paths(self, peer: int) -> None:
-        way = f"from {self._me} to {self._network.job.describe(peer)}"
-        rails_work = self._striping.lanes[peer].paths_up
-        if rails_work:
-            self._detoured.discard(peer)
-        for index, path in enumerate(self._striping.report([peer])):
-            key = peer, index
-            if path.failures and (not path.up or self._failures.get(key) != path.failures):
-                self._down_at, self._failures[key] = time.monotonic_ns(), path.failures
-            if self._striping.routes[peer][index].standby:
-                if path.up and not rails_work and peer not in self._detoured:
-                    self._detoured.add(peer)
-                    detour = f"carrying on over the management network, {path.rail}"
-                    log.warning("every rail %s is dead; %s", way, detour)
-            elif path.dead and key not in self._reported:
-                self._reported.add(key)
-                log.warning("%s %s is dead", path.rail, way)
-            elif path.up and key in self._reported:
-                self._reported.remove(key)
-                log.warning("%s %s works again", path.rail, way)

@@ -1,0 +1,113 @@
+"""Daemons ask each other for their status, over CURVE. Those that have the cluster's key are in."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+from zmq.utils import z85
+
+from bpcm.addresses import endpoint, resolve
+from bpcm.config import Config
+from bpcm.daemon import protocol
+from bpcm.daemon.gate import Gate, Handler
+from bpcm.daemon.rails import management_address
+from bpcm.daemon.reports import NodeStatus
+from bpcm.errors import ConfigError, StartupError
+
+DEFAULT_PORT = 62000
+PEER_SECONDS = 3.0
+PEERS_AT_ONCE = 256
+SHORTEST_KEY, LONGEST_KEY = 32, 4096
+LARGEST_STATUS = 8 * 1024 * 1024
+
+
+def read_key(path: str) -> bytes:
+    """The secret half of the key pair that all daemons share."""
+    try:
+        with open(path, "rb") as file:
+            mode, content = os.fstat(file.fileno()).st_mode, file.read(LONGEST_KEY + 1)
+    except OSError as error:
+        raise ConfigError(f"key_file {path}: {error.strerror}") from None
+    if mode & 0o007:
+        raise ConfigError(f"key_file {path} is open to all users; run chmod o= {path}")
+    if not SHORTEST_KEY <= len(content.strip()) <= LONGEST_KEY:
+        raise ConfigError(
+            f"key_file {path} needs {SHORTEST_KEY} to {LONGEST_KEY} random bytes; make it with "
+            f"head -c 32 /dev/urandom | base64 > {Path(path).name}"
+        )
+    return bytes(z85.encode(hashlib.sha256(content.strip()).digest()))
+
+
+class Cluster:
+    def __init__(self, config: Config, handle: Handler) -> None:
+        assert config.key_file
+        self.peers, self._secret = config.peers, read_key(config.key_file)
+        self._public = zmq.curve_public(self._secret)
+        host, port = config.listen or (management_address(), None)
+        self._port = port or DEFAULT_PORT
+        try:
+            address = host if host == "*" else resolve(host)
+        except StartupError as error:
+            raise ConfigError(f"listen: {error}") from None
+        self._context, self._few = zmq.asyncio.Context(), asyncio.Semaphore(PEERS_AT_ONCE)
+        self._judge = self._context.socket(zmq.REP)
+        self._judge.bind("inproc://zeromq.zap.01")
+        router = self._context.socket(zmq.ROUTER)
+        router.curve_secretkey, router.curve_server = self._secret, True
+        router.ipv6, router.handshake_ivl = ":" in address, int(PEER_SECONDS * 1000)
+        accepts = protocol.GetStatus | protocol.GetTrace
+        try:
+            self.gate = Gate(router, endpoint(address, self._port), accepts, handle)
+        except ConfigError:
+            self._context.destroy(0)
+            raise
+
+    async def serve(self) -> None:
+        await asyncio.gather(self.gate.serve(), self._authenticate())
+
+    def close(self) -> None:
+        self.gate.close()
+        self._context.destroy(0)
+
+    async def ask(self, peers: Iterable[int], request: protocol.Message) -> list[NodeStatus]:
+        """`peers` are indices."""
+        return await asyncio.gather(*(self._ask(peer, request) for peer in peers))
+
+    async def _authenticate(self) -> None:
+        """ZeroMQ asks this socket about each client, with the client's public key last."""
+        while True:
+            version, number, *_, key = await self._judge.recv_multipart()
+            known = z85.encode(key) == self._public
+            self.gate.refused += not known
+            await self._judge.send_multipart(
+                [version, number, b"200" if known else b"400", *[b""] * 3]
+            )
+
+    async def _ask(self, peer: int, request: protocol.Message) -> NodeStatus:
+        host, port = self.peers[peer]
+        try:
+            async with self._few, asyncio.timeout(PEER_SECONDS):
+                address = await asyncio.to_thread(resolve, host)
+                reply = await self._exchange(endpoint(address, port or self._port), request)
+            if not isinstance(reply, protocol.Status) or len(reply.nodes) != 1:
+                raise ValueError(getattr(reply, "reason", "its answer makes no sense"))
+            reply.nodes[0].peer = peer
+            return reply.nodes[0]
+        except TimeoutError:
+            problem = "its daemon does not answer: it is down or cut off, or has another key"
+        except (StartupError, ValueError, zmq.ZMQError) as error:
+            problem = str(error)
+        return NodeStatus(host, problem, peer=peer)
+
+    async def _exchange(self, where: str, request: protocol.Message) -> object:
+        with self._context.socket(zmq.REQ) as link:
+            link.linger, link.maxmsgsize, link.ipv6 = 0, LARGEST_STATUS, "[" in where
+            link.curve_secretkey = self._secret
+            link.curve_publickey = link.curve_serverkey = self._public
+            link.connect(where)
+            await link.send(protocol.pack(request))
+            return protocol.unpack(await link.recv(), protocol.Reply)

@@ -1,0 +1,103 @@
+"""The checks that need no other node."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from bpcm.config import Config
+from bpcm.daemon import protocol, rails
+from bpcm.daemon.client import ask_daemon
+from bpcm.daemon.reports import RailStatus
+from bpcm.doctor import Result
+from bpcm.topology.sysfs import SYSFS
+from bpcm_transport.ucx import verbs
+
+JUMBO_MTU = 4000
+_INSTALL = "Install BPCM with its cu12 or cu13 extra, whichever matches torch's CUDA."
+
+
+def check_node(config: Config, found: list[RailStatus], sysfs: Path = SYSFS) -> Iterator[Result]:
+    yield _daemon(config)
+    yield from _rails(config, found)
+    if importlib.util.find_spec("ucxx"):
+        yield Result("ok", "UCX", "UCXX is installed")
+    else:
+        yield Result("problem", "UCX", "UCXX is missing, so jobs run on one node only", _INSTALL)
+    with_verbs = [rail.name for rail in found if verbs.verbs_device(rail.name, sysfs / "class")]
+    uses_rdma = bool(with_verbs and config.rdma)
+    folder = verbs.rdma_ucx(config.ucx) if uses_rdma else None
+    yield _rdma(config, with_verbs, folder)
+    if problem := verbs.memlock_problem():
+        finding, _, fix = problem.partition(". ")
+        yield Result("problem", "memlock", finding, fix) if uses_rdma else _unneeded("memlock")
+    else:
+        yield Result("ok", "memlock", "the limit is high enough for RDMA")
+    yield from _gpus(folder, sysfs)
+
+
+def _unneeded(subject: str) -> Result:
+    return Result("ok", subject, "it does not matter, as no rail uses RDMA")
+
+
+def _daemon(config: Config) -> Result:
+    try:
+        ask_daemon(config.socket, protocol.GetStatus())
+    except ConnectionError as error:
+        finding = f"{error}, so there are no shares and no status"
+        return Result(
+            "warning", "daemon", finding, "Run `systemctl restart bpcm`, or `bpcm daemon`."
+        )
+    return Result("ok", "daemon", f"it answers on {config.socket}")
+
+
+def _rails(config: Config, found: list[RailStatus]) -> Iterator[Result]:
+    for name in set(config.rails or ()) - {rail.name for rail in found}:
+        fix = f"Set rails to some of {', '.join(psutil.net_if_stats())}."
+        yield Result("problem", name, "there is no such interface", fix)
+    if not found and not config.rails:
+        finding = "there is no spare interface, so data would take the management network"
+        yield Result("warning", "rails", finding, "Bring one up with an address, or set rails.")
+    usable = rails.usable_interfaces()
+    for rail in found:
+        if rail.name not in usable:
+            fix = f"Check its cable, run `ip link set {rail.name} up`, and give it an address."
+            yield Result("problem", rail.name, "it is down, or has no address", fix)
+        elif rail.mtu < JUMBO_MTU:
+            fix = f"If its switch allows, run `ip link set {rail.name} mtu 9000` on every node."
+            yield Result("warning", rail.name, f"MTU {rail.mtu} costs processor time", fix)
+        else:
+            yield Result("ok", rail.name, f"it is up, as {rail.address} with MTU {rail.mtu}")
+
+
+def _rdma(config: Config, with_verbs: list[str], folder: Path | None) -> Result:
+    names = ", ".join(with_verbs)
+    if not with_verbs:
+        return Result("ok", "RDMA", "no rail has a verbs device")
+    if not config.rdma:
+        return Result("warning", "RDMA", f"{names} could use it", "Set rdma = true.")
+    if folder:
+        return Result("ok", "RDMA", f"the UCX in {folder} has the modules for {names}")
+    finding = f"{names} would use TCP: no UCX 1.21 or later with RDMA modules was found"
+    fix = "Run `micromamba create -p /opt/ucx -c conda-forge ucx`, and set ucx = '/opt/ucx'."
+    return Result("problem", "RDMA", finding, fix)
+
+
+def _gpus(ucx: Path | None, sysfs: Path) -> Iterator[Result]:
+    if not (sysfs / "module/nvidia").exists():
+        yield Result("ok", "GPUDirect", "there is no NVIDIA driver")
+        return
+    if not importlib.util.find_spec("cupy"):
+        yield Result("problem", "GPU", "CuPy, which builds the kernels, is missing", _INSTALL)
+    staged = "GPU data is staged through the host"
+    if not ucx:
+        yield Result("ok", "GPUDirect", f"no rail uses RDMA, so {staged}")
+    elif not (ucx / "ucx/libuct_cuda.so.0").exists():
+        fix = "Install a UCX built with CUDA, such as conda-forge's."
+        yield Result("warning", "GPUDirect", f"the UCX in {ucx} lacks CUDA, so {staged}", fix)
+    elif not (sysfs / "module/nvidia_peermem").exists():
+        finding = f"nvidia-peermem is not loaded; unless the drivers have DMA-BUF, {staged}"
+        yield Result("warning", "GPUDirect", finding, "Run `modprobe nvidia-peermem`.")
+    else:
+        yield Result("ok", "GPUDirect", "UCX has CUDA, and nvidia-peermem is loaded")

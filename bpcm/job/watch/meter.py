@@ -1,0 +1,53 @@
+"""Measures what a rank takes of its rails and of the processor."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from bpcm.daemon import protocol
+from bpcm.engine.runner import Runner
+from bpcm_transport.network.transport import RailDriver
+
+#: A progress thread that takes less of a core is idle.
+IDLE_LOAD = 0.02
+RECENT_TICKS, WAITING_TICKS = 5, 300
+
+
+class Meter:
+    def __init__(self, runner: Runner, rails: Mapping[str, RailDriver]) -> None:
+        self._engine, self._rails = runner.state, rails
+        self._clock = time.pthread_getcpuclockid(runner.progress_thread.ident or 0)
+        self._times = self._read_times()
+        self._totals: dict[str, tuple[int, int, int]] = {}
+        self._recent: deque[dict[str, protocol.RailUsage]] = deque(maxlen=RECENT_TICKS)
+        self._waits: deque[bool] = deque(maxlen=WAITING_TICKS)
+        self._was_idle = True
+
+    def tick(self) -> protocol.Usage | None:
+        """None if the rank is idle, and was so before."""
+        before, self._times = self._times, self._read_times()
+        elapsed, ran, spun = (new - old for new, old in zip(self._times, before, strict=True))
+        rails = {}
+        for name, rail in self._rails.items():
+            old, state = self._totals.get(name, (0, 0, 0)), rail.state
+            if state.sent_bytes != old[0]:
+                self._totals[name] = state.sent_bytes, state.busy_ns, state.paced_bytes
+                sent, busy, paced = (n - o for n, o in zip(self._totals[name], old, strict=True))
+                rails[name] = protocol.RailUsage(sent / elapsed * 1e9, busy / elapsed, paced / sent)
+        self._recent.append(rails)
+        self._waits.append(bool(self._engine.active.first))
+        was_idle, self._was_idle = self._was_idle, not rails and ran < IDLE_LOAD * elapsed
+        if was_idle and self._was_idle:
+            return None
+        return protocol.Usage(rails, ran / elapsed, max(ran - spun, 0) / elapsed)
+
+    def bytes_per_second(self, rail: str) -> float:
+        rates = [tick[rail].bytes_per_second for tick in self._recent if rail in tick]
+        return sum(rates) / max(len(self._recent), 1)
+
+    @property
+    def waiting(self) -> float:
+        return sum(self._waits) / max(len(self._waits), 1)
+
+    def _read_times(self) -> tuple[int, int, int]:
+        return time.monotonic_ns(), time.clock_gettime_ns(self._clock), self._engine.spun

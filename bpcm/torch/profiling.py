@@ -1,0 +1,33 @@
+"""Shows operations in torch's profiler, each from its call to its end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from bpcm.engine.work import Work
+
+
+def begin(name: str) -> Callable[[Work | None], None]:
+    """Only if `profiler._is_profiler_enabled`. Give the result the work, if that goes on."""
+    record = profiler.record_function(f"bpcm:{name}")
+    record.__enter__()
+
+    def end_with(work: Work | None) -> None:
+        if work:
+            finished: torch.futures.Future[Any] = torch.futures.Future()
+            record._call_end_callbacks_on_future(finished)
+            work.add_done_callback(lambda _: finished.set_result(None))
+        record.__exit__(None, None, None)
+
+    return end_with
+
+
+def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
+    """Call a communicator's operation asynchronously."""
+    end_with = begin(name) if profiler._is_profiler_enabled else None
+    work = operation(*arguments, **options, async_op=True)
+    if end_with:
+        end_with(work)
+    return work

@@ -1,0 +1,34 @@
+"""Keeps a rank to its limit on each rail, and counts what the limits are set by."""
+
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.system import MILLISECOND
+from bpcm_transport.network.layout import Network, Path, Rail
+
+#: A rank that has sent less than its limit may catch up by this much.
+BURST = 20 * MILLISECOND
+#: Small messages, which others wait for, may borrow this much.
+LOAN = 100 * MILLISECOND
+
+
+@compiled
+def pause_of(rail: Rail, in_bulk: bool, time: int) -> int:
+    """How long a fragment must wait."""
+    return max(rail.paced_until - time - (0 if in_bulk else LOAN), 0) if rail.limit else 0
+
+
+@compiled
+def resume_by(network: Network, time: int) -> None:
+    network.resume_at = min(network.resume_at or time, time)
+
+
+@compiled
+def charge(path: Path, nbytes: int, time: int) -> None:
+    """For a fragment that was just given to the path."""
+    rail, limit = path.rail, path.rail.limit
+    rail.sent_bytes += nbytes
+    if limit:
+        rail.paced_until = max(rail.paced_until, time - BURST) + int(nbytes / limit)
+        rail.paced_bytes += nbytes if rail.paced_until > time - BURST // 2 else 0
+    drained_at = path.forecast.free_at
+    rail.busy_ns += max(drained_at - max(rail.busy_until, time), 0)
+    rail.busy_until = max(rail.busy_until, drained_at)
