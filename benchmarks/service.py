@@ -129,6 +129,41 @@ def daemon_with_clients(count):
         return process.cpu_percent(20) / 100, process.memory_info().rss
 
 
+def training_steps(count):
+    """When each DDP step ended."""
+    import torch
+
+    import bpcm.torch
+
+    torch.distributed.init_process_group("gloo")
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 2000))
+    comm, ends = bpcm.torch.register(ddp).comm, []
+    for step in range(count):
+        ddp(torch.ones(2000)).sum().backward()
+        ends.append(time.time())
+        print("running" * (step > 5), flush=True)
+    assert comm.has_daemon
+    return ends
+
+
+def kills(cluster, daemons):
+    with Ranks(training_steps, cluster.hosts, 80, env=sockets_of(daemons)) as ranks:
+        ranks.reached("running")
+        time.sleep(3)
+        killed_at = time.time()
+        for daemon in daemons:
+            daemon.process.kill()
+            daemon.process.wait()
+        time.sleep(1)
+        for daemon in daemons:
+            daemon.start()
+        ends = np.array(ranks.results()[0][5:])
+    before, after = (np.diff(ends)[side] for side in (ends[1:] < killed_at, ends[1:] >= killed_at))
+    report.heading("DDP steps", "Median", "Longest")
+    for name, steps in (("Before", before), ("From `kill -9` of both daemons on", after)):
+        report.row(name, float(np.median(steps)), float(steps.max()))
+
+
 def main():
     shares()
     with (
@@ -137,6 +172,7 @@ def main():
         Daemon(cluster.hosts[1]) as b,
     ):
         *usage, usual, first = report.slowest(run(costs, cluster.hosts, env=sockets_of([a, b])))
+        kills(cluster, [a, b])
     idle, memory = daemon_with_clients(256)
     report.heading("On one rail of 1 Gbit/s", "")
     for name, part in zip(

@@ -1,18 +1,27 @@
 """Rails and cores are shared out: the rules by themselves, and between real jobs."""
 
+import asyncio
 import math
+import os
+import tempfile
+import threading
 import time
 from contextlib import ExitStack
 
+import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import bpcm
+from bpcm.config import load_config
 from bpcm.daemon.cores import Placement, Thread, place
+from bpcm.daemon.server import serve
 from bpcm.daemon.shares import Demand, RailShares, portion
 from testbed.daemons import Daemon, sockets_of
 from testbed.faults import sums_until_told
-from testbed.ranks import Ranks
+from testbed.ranks import Ranks, run
 from tests.support import eventually
 
 WEIGHTS = st.floats(0.01, 100)
@@ -125,3 +134,34 @@ def test_real_jobs_share_by_weight_and_keep_to_caps(cluster, tmp_path):
         light.results()
         start("capped", "1", 100_000)
         assert 10 < rates(daemons[0], 2)["capped"] < 23
+
+
+def placed_by_a_daemon(path):
+    """The daemon runs in this process, where it can be shown an idle machine."""
+    psutil.cpu_percent = lambda percpu: [0.0] * os.cpu_count()
+    allowed = os.sched_getaffinity(0)
+
+    def job():
+        eventually(lambda: os.path.exists(path))
+        with bpcm.init(socket=path) as comm:
+            [thread] = (t.native_id for t in threading.enumerate() if t.name == "bpcm-progress")
+            x, out, busy_on = np.ones(4_000_000), np.ones(4_000_000), allowed
+            while len(busy_on) > 1:
+                work = comm.allgather(out, x, async_op=True)
+                while not work.done():
+                    time.sleep(0.001)
+                busy_on = os.sched_getaffinity(thread)
+            assert os.sched_getaffinity(0) == allowed
+            eventually(lambda: os.sched_getaffinity(thread) == allowed)
+
+    async def main():
+        daemon = asyncio.create_task(serve(lambda: load_config(socket=path)))
+        await asyncio.to_thread(job)
+        assert not daemon.done()
+
+    asyncio.run(main())
+
+
+def test_a_busy_progress_thread_is_given_a_core_until_it_is_idle():
+    with tempfile.TemporaryDirectory() as folder:
+        run(placed_by_a_daemon, 1, f"{folder}/s")
