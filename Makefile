@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	examples/demo.sh $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: lint tools
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check

@@ -24,11 +24,11 @@ def sums(folder, nbytes=NBYTES, pause=0.0):
     import bpcm
 
     with bpcm.init() as comm:
-        x, stop, ends = np.zeros(nbytes // 4, np.float32), np.zeros(1), []
+        x, stop, ends = np.ones(nbytes // 4, np.float32), np.zeros(1), []
         print("running", flush=True)
         while not stop[0]:
             stop[0] = Path(folder, "stop").exists()
-            for work in [comm.allreduce(each, async_op=True) for each in (x, stop)]:
+            for work in [comm.allreduce(each, "max", async_op=True) for each in (x, stop)]:
                 work.wait()
             ends.append(time.time())
             time.sleep(pause)

@@ -4,27 +4,32 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
 from bpcm.buffers import Buffer, OnGpu, as_buffer, dtype_name, numpy_dtype
-from bpcm.engine.layout import Call, Stream
+from bpcm.config import Config, read_rules
+from bpcm.engine.layout import Call, Manner, Stream
 from bpcm.engine.work import JointWork, ThreadWork, Work
 from bpcm.errors import ArgumentError
 from bpcm.job.devices import WAY_NAMES
-from bpcm.job.group import Group, stream_id
+from bpcm.job.group import Group, Request, stream_id
 from bpcm.job.health import Scope
 from bpcm.job.messages import Messages, Tag
+from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.plan.collectives import COLLECTIVES
+from bpcm.tuning.choice import load_algorithms
 from bpcm_transport.network.transport import PathReport
 
 _NOTHING = np.empty(0, np.uint8)
 #: How many of its latest operations a communicator remembers, for failure reports.
 HISTORY = 256
+#: As `async_op`, it promises a call of `tuner.end_step()`, so that the operation can be tuned.
+IN_STEP: Any = Manner.IN_STEP
 
 
 class Communicator:
@@ -48,14 +53,47 @@ class Communicator:
         self._stream = self._runner.stream(self._identity, HISTORY)
         self._runner.lasting_streams.add(self._stream)
         self._messages = Messages(group, self._identity, timeout)
+        self._timeout = timeout
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
             self._job.health.scopes[self._stream] = scope
 
-    def allreduce(self, x: Any, op: str = "sum", *, async_op: bool = False) -> Any:
-        """Replace `x` on every rank by the reduction of all ranks' `x`, the same to the bit."""
-        return self._in_place(self._call, self._stream, "allreduce", x, op, 0, True, async_op)
+    def allreduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        codec: str | None = None,
+        residual: Any = None,
+    ) -> Any:
+        """Replace `x` on every rank by the reduction of all ranks' `x`, the same to the bit.
+
+        A `codec` sends float32 sums between nodes in fewer bytes. `residual`, an array like `x`
+        that starts as zeros, then carries what rounding loses over to the next call.
+        """
+        if codec is None and residual is None:
+            return self._in_place(self._call, self._stream, "allreduce", x, op, 0, True, async_op)
+        source = target = as_buffer(x)
+        address, nbytes, dtype, writable, owner, write_back, gpu = target
+        _require_writable("allreduce", writable)
+        if residual is not None:
+            _require_residual(source := as_buffer(residual), target)
+        call = self._call(
+            "allreduce", nbytes, dtype, op, 0, gpu and gpu[0], codec, source is not target
+        )
+        # Where the codec is not used, the input must be the array itself.
+        input = source[0] if call.coding.feeds_back else address
+        keep = owner, source[4]
+        return self._submit(self._stream, call, input, address, keep, write_back, gpu, async_op)
+
+    def wants_residual(self, x: Any, codec: str | None = None) -> bool:
+        """Whether an allreduce of `x` gets a codec, this one or a rule's, that needs a residual."""
+        _, nbytes, dtype, *_ = as_buffer(x)
+        request = Request("allreduce", nbytes, dtype, "sum", 0, None, codec, False)
+        chosen = self._group.choice_for(request)[0].codec
+        return bool(chosen and chosen.feedback)
 
     def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """Replace `x` by the root's."""
@@ -164,6 +202,14 @@ class Communicator:
             timeout,
         )
 
+    def with_rules(self, *rules: Mapping[str, object]) -> "Communicator":
+        """The same ranks, with these rules ahead of the configuration's. All call this together."""
+        given = read_rules(rules)
+        load_algorithms(Config(rule=given))
+        other = self.subgroup(range(self.size), f"rules {next(self._splits)}", self._timeout)
+        other._group.rules = given + self._group.rules
+        return other
+
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """An array that local peers read without a copy; a tensor, if `dtype` is torch's.
 
@@ -234,6 +280,13 @@ class Communicator:
             self._job.close(finish_work=kind is None or kind is SystemExit)
 
     @functools.cached_property
+    def tuner(self) -> Tuner:
+        """For BPCM's own hook and commands."""
+        if self._identity not in self._job.tuners:
+            self._job.tuners[self._identity] = Tuner(self._group, self._identity, self._timeout)
+        return self._job.tuners[self._identity]
+
+    @functools.cached_property
     def _alone(self) -> "Communicator":
         return self.subgroup([self.rank], "alone")
 
@@ -263,9 +316,10 @@ class Communicator:
         elif not writable:
             _require_writable(name, writable)
         call = prepare(name, nbytes, dtype, op, root, gpu and gpu[0])
-        if async_op or gpu or write_back:
+        if async_op or gpu or write_back or call.request:
             return self._submit(stream, call, address, address, owner, write_back, gpu, async_op)
-        return self._runner.run(stream, call, address, address, 0, owner)
+        self._runner.run(stream, call, address, address, 0, owner)
+        return None
 
     def _exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
         collective, at_root = COLLECTIVES[name], self._group.checked_rank(root, "root") == self.rank
@@ -302,13 +356,21 @@ class Communicator:
         gpu: OnGpu | None,
         async_op: bool,
     ) -> Work | None:
+        if request := call.request:
+            call = self.tuner.call_for(request)
         event = self._group.devices.event(gpu[1]) if gpu else None
-        after = event.handle if event else 0
+        what = stream, call, input, output, event.handle if event else 0, (keep, event)
+        if async_op is IN_STEP and request:
+            work = self._runner.start(*what, finish, Manner.IN_STEP)
+            self.tuner.in_step.append((request, work))
+            return work
         if async_op:
-            return self._runner.start(stream, call, input, output, after, (keep, event), finish)
-        self._runner.run(stream, call, input, output, after, (keep, event))
+            return self._runner.start(*what, finish)
+        timing = self._runner.run(*what)
         if finish:
             finish()
+        if request and timing:
+            self.tuner.note([(request, timing)], Manner.BLOCKING)
         return None
 
 
@@ -334,3 +396,9 @@ def _require_alike(name: str, source: Buffer, target: Buffer, inputs: int, outpu
             f"{name} has an input of {source[1] // itemsize} elements and an output of "
             f"{target[1] // itemsize}, which are not {inputs} and {outputs} equal blocks"
         )
+
+
+def _require_residual(residual: Buffer, x: Buffer) -> None:
+    _require_alike("allreduce", residual, x, 1, 1)
+    if residual[5] or not residual[3] or abs(residual[0] - x[0]) < x[1]:
+        raise ArgumentError("a residual must be contiguous and writable, and apart from the array")

@@ -34,6 +34,7 @@ class Rule:
     segment: int | None = _setting(None, parse.segment)
     window: int | None = _setting(None, parse.count)
     rails: tuple[str, ...] | None = _setting(None, parse.names)
+    codec: str | None = _setting(None, parse.text)
 
     def __post_init__(self) -> None:
         for what in ("size", "ranks"):
@@ -84,9 +85,13 @@ class Config:
     gpudirect: bool = _setting(True, parse.flag)
     gpu_paths_from: int = _setting(256 * 2**10, parse.size_up_to_16_mib)
     plugins: tuple[str, ...] = _setting((), parse.paths)
+    skip_zeros: bool = _setting(True, parse.flag)
+    tune: str = _setting("on", parse.tuning, "BPCM_TUNE")
+    near_rails: tuple[str, ...] = _setting((), parse.names, "BPCM_NEAR_RAILS")
     weight: float = _setting(1.0, parse.weight, "BPCM_WEIGHT")
     job_name: str | None = _setting(None, parse.text, "BPCM_JOB_NAME")
     cores: int = _setting(4, parse.count_or_none)
+    history: str | None = _setting(None, parse.text)
     key_file: str | None = _setting(None, parse.text)
     listen: tuple[str, int | None] | None = _setting(None, parse.address)
     peers: tuple[tuple[str, int | None], ...] = _setting((), parse.addresses)
@@ -117,6 +122,10 @@ def load_config(file: str | os.PathLike[str] | None = None, **arguments: object)
     return Config(**values)
 
 
+def read_rules(rules: object) -> tuple[Rule, ...]:
+    return tuple(_settings({"rule": rules}, "arguments", Path.cwd())["rule"])
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open(encoding="utf-8-sig") as file:
@@ -136,8 +145,8 @@ def _settings(table: Mapping[str, object], source: str, folder: Path) -> dict[st
     values = _parse(Config, table, source)
     plugins = (folder / os.path.expanduser(path) for path in values.get("plugins", ()))
     values["plugins"] = tuple(str(path.resolve()) for path in plugins)
-    if "key_file" in values:
-        values["key_file"] = str(folder / os.path.expanduser(values["key_file"]))
+    for key in values.keys() & {"key_file", "history"}:
+        values[key] = str(folder / os.path.expanduser(values[key]))
     for key, schema in _TABLES.items():
         places = ((f"{source}, {key} {n}", each) for n, each in enumerate(values.get(key, ()), 1))
         values[key] = tuple(schema(place, **_parse(schema, each, place)) for place, each in places)

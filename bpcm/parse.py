@@ -61,6 +61,14 @@ def flag(value: object) -> bool:
     return str(value).strip().lower() == "true"
 
 
+def tuning(value: object) -> str:
+    word = str(value).strip().lower()
+    word = {"true": "on", "1": "on", "false": "off", "0": "off"}.get(word, word)
+    if word not in ("on", "off", "all"):
+        raise ValueError('expected "on", "off" or "all"')
+    return word
+
+
 def count(value: object) -> int:
     if not re.fullmatch(r"\s*0*[1-9]\d{0,8}\s*", str(value)):
         raise ValueError("expected a whole number from 1 up")

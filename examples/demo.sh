@@ -3,7 +3,7 @@
 set -eu
 folder=$(mktemp -d)
 export BPCM_SOCKET="$folder/bpcm.sock" GLOO_SOCKET_IFNAME=lo
-bpcm daemon &
+STATE_DIRECTORY="$folder" bpcm daemon &
 daemon=$!
 trap 'kill $daemon; wait $daemon; rm -r "$folder"' EXIT
 trap 'exit 130' INT TERM

@@ -45,13 +45,14 @@ def encode(text: str) -> torch.Tensor:
     return torch.tensor([numbers.get(word, 0) for word in words])
 
 
-def train(corpus: torch.Tensor, over: str, steps: int, progress: Progress) -> list[str]:
+def train(corpus: torch.Tensor, over: str, steps: int, width: int, progress: Progress) -> list[str]:
     torch.manual_seed(0)
-    model = DistributedDataParallel(LanguageModel(int(corpus.max()) + 1, 512))
-    if over == "BPCM":
-        state = bpcm.torch.register(model)  # the one line that BPCM needs
-        over += " (daemon)" if state.comm.has_daemon else " (embedded)"
+    model = DistributedDataParallel(LanguageModel(int(corpus.max()) + 1, width))
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
+    if over != "Gloo":
+        # The one line that BPCM needs. Given the optimizer, it steps each bucket as it arrives.
+        state = bpcm.torch.register(model, optimizer if "pipelined" in over else None)
+        over += " (daemon)" if state.comm.has_daemon else " (embedded)"
     sampler = torch.Generator().manual_seed(dist.get_rank())
     task = progress.add_task(over, total=steps)
     losses, seconds = [], []
@@ -74,21 +75,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="UTF-8 text; by default, Python's own help")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--pipelined", action="store_true", help="also with a pipelined optimizer")
     options = parser.parse_args()
     try:
         text = options.text.read_text("utf-8-sig") if options.text else " ".join(topics.values())
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {options.text}: {error}")
     corpus = encode(text)
-    if len(corpus) <= LENGTH or options.steps < 1:
-        parser.error(f"training needs more than {LENGTH} words of text, and at least one step")
+    if len(corpus) <= LENGTH or min(options.steps, options.width) < 1:
+        parser.error(f"training needs more than {LENGTH} words of text, a step and a width")
 
     dist.init_process_group("gloo")
     console = Console(quiet=dist.get_rank() != 0)
     table = Table("Gradients over", "First loss", "Final loss", "Step time")
     with Progress(console=console, refresh_per_second=4) as progress:
-        for over in ("Gloo", "BPCM"):
-            table.add_row(*train(corpus, over, options.steps, progress))
+        for over in ("Gloo", "BPCM", *["BPCM, pipelined"] * options.pipelined):
+            table.add_row(*train(corpus, over, options.steps, options.width, progress))
     console.print(table)
     dist.destroy_process_group()
 

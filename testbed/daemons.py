@@ -28,8 +28,9 @@ class Daemon:
 
     def start(self) -> None:
         command = [*self._prefix, *COMMAND, "--socket", self.socket, "--config", str(self.config)]
+        env = clean_environment() | {"STATE_DIRECTORY": str(self.folder)}
         with open(self.folder / "log", "a") as log:
-            self.process = subprocess.Popen(command, env=clean_environment(), stderr=log)
+            self.process = subprocess.Popen(command, env=env, stderr=log)
         while not is_listening(self.socket):
             assert self.process.poll() is None, self.log
             time.sleep(0.02)

@@ -18,8 +18,10 @@ import numpy as np
 
 from bpcm.buffers import numpy_dtype
 from bpcm.cuda import driver, kernels
+from bpcm.kernels.coding import JOBS, codec_kernels
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.kernels.reductions import kernel
+from bpcm.plan.codecs import codecs
 
 WORD = ctypes.c_int64
 INVALID_VALUE, INVALID_CONTEXT, ILLEGAL_ADDRESS = 1, 201, 700
@@ -188,13 +190,16 @@ class FakeCuda:
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         values = [WORD.from_address(p).value for p in (WORD * 7).from_address(parameters)]
-        values[:3] = [self.real(address, values[3]) for address in values[:3]]
+        values[:3] = [address and self.real(address, 1) for address in values[:3]]
         self.streams[stream].later(lambda: ctypes.CFUNCTYPE(*[WORD] * 8)(function)(*values))
 
 
 def build(source, architecture):
     """In place of machine code, the address of the host's kernel."""
     assert architecture == 89
+    for codec, job in itertools.product(codecs().values(), JOBS):
+        if source == kernels.codec_source(codec.cuda or "", codec.values, job):
+            return struct.pack("q", codec_kernels(codec.name, codec.body, codec.values)[job])
     cases = ((d.name, op) for d in DTYPES.values() for op in d.ops)
     return struct.pack("q", kernel(*next(c for c in cases if kernels.source(*c) == source)))
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from bpcm.cli import bench, check, daemon, doctor, run, status, trace
+from bpcm.cli import bench, check, daemon, doctor, run, status, topology, trace, tune
 from bpcm.errors import BpcmError
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
 app.command()(daemon.daemon)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
-for command in (check.check, status.status, status.top, trace.trace, doctor.doctor):
+for command in (
+    check.check,
+    status.status,
+    status.top,
+    trace.trace,
+    doctor.doctor,
+    topology.topology,
+    tune.tune,
+):
     app.command()(command)
 
 

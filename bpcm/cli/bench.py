@@ -1,16 +1,12 @@
 """`bpcm bench`: its options and its table."""
 
 import json
-import sys
 from typing import Annotated
 
-import typer
 from typer import Option
 
 import bpcm
-from bpcm.cli.options import AsJson, size_option
-from bpcm.cli.run import launch
-from bpcm.config import load_config
+from bpcm.cli.options import AsJson, Launched, Local, relaunch, size_option
 from bpcm.errors import ArgumentError
 
 _HEADINGS = ("size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong")
@@ -20,7 +16,7 @@ _ROW = "{:>12} {:>12} {:>10} {:>6} {:>11} {:>8} {:>8} {:>7}"
 
 def bench(
     collective: Annotated[str, Option("--collective", "-c")] = "allreduce",
-    local: Annotated[int | None, Option(min=1, help="Start this many ranks on this node.")] = None,
+    local: Local = None,
     min_bytes: Annotated[str, Option("--min-bytes", "-b")] = "8",
     max_bytes: Annotated[str, Option("--max-bytes", "-e")] = "32MiB",
     factor: Annotated[int, Option("--factor", "-f", min=2, help="From one size to the next.")] = 4,
@@ -31,7 +27,7 @@ def bench(
     warmup: Annotated[int, Option("--warmup", "-w", min=0)] = 3,
     shared: Annotated[bool, Option(help="Use arrays from comm.empty.")] = False,
     as_json: AsJson = False,
-    launched: Annotated[bool, Option(hidden=True)] = False,
+    launched: Launched = False,
 ) -> None:
     """Time a collective and check its results. Use --local, or run this as every rank of a job."""
     from bpcm.cli.measure import Benchmark
@@ -43,8 +39,7 @@ def bench(
     )
     benchmark = Benchmark(collective, dtype, op, shared, iters, warmup)
     if local and not launched:
-        load_config()  # a mistake is then reported once, not by every rank
-        raise typer.Exit(launch([sys.executable, "-m", "bpcm", *sys.argv[1:], "--launched"], local))
+        relaunch(local)
 
     with bpcm.init() as comm:
         show = print if comm.rank == 0 and not as_json else lambda *_, **__: None

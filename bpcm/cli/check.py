@@ -99,6 +99,7 @@ def _explain(config: Config, collective: Collective, layout: Layout, nbytes: int
         ("segment", choice.segment, "the default"),
         ("window", choice.window, "the default"),
         ("rails", ", ".join(choice.rails or config.rails or ["all"]), "the job's"),
+        ("codec", choice.codec.name if choice.codec else "none", "the default"),
     ):
         print(f"  {key} = {value} ({choice.sources.get(key, otherwise)})")
     print("  The cost model's estimates:")

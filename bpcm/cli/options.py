@@ -1,10 +1,12 @@
 """What several commands share."""
 
-from typing import Annotated
+import sys
+from typing import Annotated, NoReturn
 
-from typer import Option
+from typer import Exit, Option
 
 from bpcm import parse
+from bpcm.cli.launcher import launch
 from bpcm.config import load_config
 from bpcm.daemon import protocol
 from bpcm.daemon.client import ask_daemon
@@ -14,8 +16,16 @@ from bpcm.errors import ArgumentError, BpcmError
 Socket = Annotated[str | None, Option(help="The daemon's Unix socket.")]
 WholeCluster = Annotated[bool, Option("--cluster", help="All of the daemon's peers too.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Local = Annotated[int | None, Option(min=1, help="Start this many ranks on this node.")]
+Launched = Annotated[bool, Option(hidden=True)]
 #: A cluster with many dead nodes takes the daemon a while.
 CLUSTER_SECONDS = 30
+
+
+def relaunch(ranks: int) -> NoReturn:
+    """Run this command again as each rank."""
+    load_config()  # a mistake is then reported once, not by every rank
+    raise Exit(launch([sys.executable, "-m", "bpcm", *sys.argv[1:], "--launched"], ranks))
 
 
 def size_option(text: str) -> int:

@@ -1,25 +1,17 @@
-"""`bpcm run`: starts a node's ranks, and ends them all if one fails."""
+"""`bpcm run`"""
 
-import ctypes
 import os
 import shutil
-import signal
-import socket
-import subprocess
 import sys
-import time
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from bpcm.control.launch import DEFAULT_PORT
+from bpcm.cli.launcher import launch
+from bpcm.cli.topology import placement
 from bpcm.errors import StartupError
-
-#: After a rank fails, the others have this long to say why and exit, and again after SIGTERM.
-GRACE_SECONDS = 3.0
-_PR_SET_PDEATHSIG = 1
+from bpcm.topology.machine import read_machine
 
 
 def run(
@@ -31,6 +23,7 @@ def run(
     node_rank: Annotated[int, Option(min=0, help="This node's number, from 0.")] = 0,
     master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="Node 0's host.")] = None,
     master_port: Annotated[int | None, Option(envvar="MASTER_PORT", min=1, max=65535)] = None,
+    place: Annotated[bool, Option(help="Choose GPUs, cores and rails by the topology.")] = True,
 ) -> None:
     """Start ranks, with the variables that bpcm.init() and torch.distributed read."""
     if node_rank >= nodes:
@@ -41,76 +34,5 @@ def run(
         command = [sys.executable, *command]
     if not shutil.which(command[0]):
         raise StartupError(f"{command[0]}: no such script or program")
-    raise typer.Exit(launch(command, ranks, nodes, node_rank, master_addr, master_port))
-
-
-def launch(
-    command: Sequence[str],
-    ranks: int,
-    nodes: int = 1,
-    node_rank: int = 0,
-    master_addr: str | None = None,
-    master_port: int | None = None,
-) -> int:
-    """Returns the exit status of the first rank to fail, or 0."""
-    environment = {
-        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // ranks, 1)),
-        **os.environ,
-        "WORLD_SIZE": str(ranks * nodes),
-        "LOCAL_WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": master_addr if nodes > 1 and master_addr else "127.0.0.1",
-        "MASTER_PORT": str(master_port or (DEFAULT_PORT if nodes > 1 else _free_port())),
-    }
-    running: dict[int, subprocess.Popen[bytes]] = {}
-    received: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, _: received.append(number))
-    for local in range(ranks):
-        rank = node_rank * ranks + local
-        place = {"RANK": str(rank), "LOCAL_RANK": str(local)}
-        # In a session of its own, a rank gets the terminal's Ctrl-C once, from here.
-        running[rank] = subprocess.Popen(
-            command, env=environment | place, start_new_session=True, preexec_fn=_die_with_parent
-        )
-    return _supervise(running, received)
-
-
-def _supervise(running: dict[int, subprocess.Popen[bytes]], received: list[int]) -> int:
-    status, next_signal_at = 0, float("inf")
-    escalation = iter((signal.SIGTERM, signal.SIGKILL))
-    while running:
-        time.sleep(0.02)
-        for rank, process in list(running.items()):
-            if (code := process.poll()) is not None:
-                del running[rank]
-                if code and not status:
-                    how = (
-                        f"signal {-code} ({signal.strsignal(-code)})"
-                        if code < 0
-                        else f"status {code}"
-                    )
-                    print(f"bpcm: rank {rank} ended with {how}", file=sys.stderr)
-                    status = code if code > 0 else 128 - code
-                    next_signal_at = time.monotonic() + GRACE_SECONDS
-        number = received.pop() if received else None
-        if number:  # passed on; a rank may take its time, to save a checkpoint
-            status = status or 128 + number
-        elif time.monotonic() > next_signal_at:
-            number, next_signal_at = (
-                next(escalation, signal.SIGKILL),
-                time.monotonic() + GRACE_SECONDS,
-            )
-        for process in running.values() if number else ():
-            os.killpg(process.pid, number or 0)
-    return status
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    places = placement(read_machine(), ranks, os.environ) if place else []
+    raise typer.Exit(launch(command, ranks, nodes, node_rank, master_addr, master_port, places))

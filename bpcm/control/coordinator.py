@@ -38,7 +38,7 @@ class Coordinator:
         self._dead: set[int] = set()
         self._verdict: protocol.Verdict | None = None
         self._inquiries: dict[tuple[int, int], _Inquiry] = {}
-        self._recheck_due = False
+        self._recheck_due, self._ready = False, protocol.Ready()
 
     async def serve(self, job: protocol.Invitation, startup_timeout: float) -> None:
         self._job, self._size = job, len(job.node_of)
@@ -75,14 +75,16 @@ class Coordinator:
         message = protocol.unpack(frame.bytes, protocol.ToCoordinator)
         rank = self._ranks.get(identity)
         match message:
-            case protocol.Join(joiner, card) if 0 <= joiner < self._size:
+            case protocol.Join(joiner, card, tuned, has_near_rails) if 0 <= joiner < self._size:
+                self._ready.tuned = self._ready.tuned if joiner else tuned
+                self._ready.has_near_rails |= has_near_rails
                 self._identities[joiner], self._ranks[identity] = identity, joiner
                 self._cards[joiner] = card
                 self.connections[int(frame.get(zmq.SRCFD))] = joiner
                 if self._verdict:
                     self._send([joiner], self._verdict)
                 elif len(self._cards) == self._size:
-                    self._broadcast(protocol.Ready())
+                    self._broadcast(self._ready)
             case protocol.Verdict():
                 self._pronounce(message)
             case _ if rank is None:

@@ -79,7 +79,7 @@ class Member:
         self.connections: list[int] = []
         self._link.connect(endpoint(address, job.coordinator_port))
         self.verdict: protocol.Verdict | None = None
-        self._ready = False
+        self._ready: protocol.Ready | None = None
         self._cards: dict[int, protocol.Card] = {}
         self._gone: set[int] = set()
         self._farewell: protocol.Farewell | None = None
@@ -92,9 +92,11 @@ class Member:
     async def serve(self) -> None:
         await asyncio.gather(self._listen(), self._watch(), self._notice_disconnection())
 
-    async def join(self, card: protocol.Card) -> None:
-        self.send(protocol.Join(self._rank, card))
-        await self._until(lambda: self._ready, self._config.startup_timeout + ANSWER_SECONDS)
+    async def join(self, card: protocol.Card, tuned: bytes) -> protocol.Ready:
+        self.send(protocol.Join(self._rank, card, tuned, bool(self._config.near_rails)))
+        await self._until(lambda: bool(self._ready), self._config.startup_timeout + ANSWER_SECONDS)
+        assert self._ready
+        return self._ready
 
     async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.Card]:
         wanted = list(ranks)
@@ -157,7 +159,7 @@ class Member:
             message = protocol.unpack(await self._link.recv(), protocol.ToMember)
             match message:
                 case protocol.Ready():
-                    self._ready = True
+                    self._ready = message
                 case protocol.Cards(cards, gone):
                     self._cards |= cards
                     self._gone.update(gone)

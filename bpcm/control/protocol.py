@@ -81,10 +81,17 @@ class Card(msgspec.Struct):
 class Join(Message):
     rank: int
     card: Card
+    #: Rank 0's is for all ranks to start from.
+    tuned: bytes
+    has_near_rails: bool
 
 
 class Ready(Message):
     """All ranks have joined."""
+
+    tuned: bytes = b""
+    #: Whether any has.
+    has_near_rails: bool = False
 
 
 class Lookup(Message):

@@ -5,14 +5,13 @@ No kernel ever waits for another rank, so ranks can share a GPU. Whatever must w
 
 from bpcm.cuda.driver import NOT_READY
 from bpcm.cuda.kernels import THREADS, WIDE
-from bpcm.engine.layout import Device
+from bpcm.engine.layout import COMMANDS_IN_FLIGHT, Device
 from bpcm_transport.lane import GRAIN, Loan, give_back
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import Array, Struct, view, words
 from bpcm_transport.native.system import FOREVER, MICROSECOND
 
-COMMANDS_IN_FLIGHT = 128
 LANDING_BYTES = 8 * 1024 * 1024
 #: Enough to fill the largest GPUs several times over.
 MOST_BLOCKS = 4096
@@ -31,7 +30,6 @@ class CudaDevice(Device):
     context: int
     stream: int
     commands: Array[Command]
-    issued: int
     #: A ring of pinned memory, for payloads that arrive in host memory.
     landing: int
     landing_end: int
@@ -62,10 +60,10 @@ def command(
     if device.issued - device.released == COMMANDS_IN_FLIGHT:
         return 0
     if device.from_host:
-        right = _land(device, right, nbytes)
+        right = _land(device, right, device.from_host)
         if not right:
             return 0
-    if kernel:
+    if kernel and nbytes:
         values, pointers = words(stack_words()), words(stack_words())
         values[0], values[1], values[2], values[3] = out, left, right, nbytes
         values[4], values[5], values[6] = ours, theirs, ranks

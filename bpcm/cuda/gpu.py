@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 
 from bpcm.cuda import commands, kernels
-from bpcm.cuda.commands import COMMANDS_IN_FLIGHT, LANDING_BYTES, Command, CudaDevice
+from bpcm.cuda.commands import LANDING_BYTES, Command, CudaDevice
 from bpcm.cuda.driver import Driver, IpcHandle
-from bpcm.engine.layout import SLAB_PAGE
+from bpcm.engine.layout import COMMANDS_IN_FLIGHT, SLAB_PAGE
 from bpcm.errors import DeviceError
 from bpcm_transport.native.jit import callback
 from bpcm_transport.native.structs import Array
@@ -46,6 +46,7 @@ class Gpu:
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.ordinal = driver, ordinal
         self.spare_events: list[int] = []
+        #: The function that this source defines.
         self.kernel = functools.cache(self._load_kernel)
         self._device = device = driver.get("cuDeviceGet", ordinal)
         # The primary context is torch's and CuPy's too; one of our own would cost a gigabyte.
@@ -147,11 +148,11 @@ class Gpu:
         with suppress(DeviceError):
             self._release()
 
-    def _load_kernel(self, dtype: str, op: str) -> int:
+    def _load_kernel(self, source: str) -> int:
         major, minor = (
             self.driver.get("cuDeviceGetAttribute", a, self._device) for a in _CAPABILITY
         )
-        code = np.frombuffer(kernels.build(kernels.source(dtype, op), 10 * major + minor), np.uint8)
+        code = np.frombuffer(kernels.build(source, 10 * major + minor), np.uint8)
         name = ctypes.create_string_buffer(b"reduce")
         with self.current():
             module = self._own("cuModuleLoadData", "cuModuleUnload", code.ctypes.data)

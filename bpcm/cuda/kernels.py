@@ -122,6 +122,55 @@ reduce(Element* out, const Element* left, const Element* right,
     out[i] = combine(left[i], right[i], s);
 }}
 """
+_CODING = """
+constexpr int TILE = 32, WORDS = 16;
+__device__ inline void code(float* out, float* residual, const float* source, long long count,
+                            long long index, unsigned char* block, int job) {
+  float wanted[VALUES], got[VALUES];
+  long long start = index * VALUES;
+  for (int i = 0; job != DECODE && i < VALUES; i++) {
+    wanted[i] = start + i < count ? source[start + i] : 0;
+    if (residual && start + i < count) wanted[i] += residual[start + i];
+  }
+  if (job != DECODE) encode(wanted, block);
+  if (job != ENCODE || residual) decode(block, got);
+  for (int i = 0; i < VALUES; i++) {
+    if (start + i >= count) continue;
+    if (job != DECODE && residual) {
+      float lost = wanted[i] - got[i];
+      residual[start + i] = lost - lost == 0 ? lost : 0;
+    }
+    if (job != ENCODE) out[start + i] = float32::store(got[i]);
+  }
+}
+
+// Encoded blocks may lie in host memory, so the threads move them together, a tile at a time.
+extern "C" __global__ void __launch_bounds__(THREADS)
+reduce(float* out, float* residual, const float* source, long long nbytes) {
+  __shared__ int tile[TILE * WORDS];
+  long long count = nbytes / 4, blocks = (count + VALUES - 1) / VALUES;
+  for (long long first = blockIdx.x * TILE; first < blocks; first += gridDim.x * TILE) {
+    int here = blocks - first < TILE ? blocks - first : TILE;
+    for (int i = threadIdx.x; JOB == DECODE && i < here * WORDS; i += THREADS)
+      tile[i] = ((const int*)source)[first * WORDS + i];
+    __syncthreads();
+    if (threadIdx.x < here)
+      code(out, residual, source, count, first + threadIdx.x,
+           (unsigned char*)(tile + threadIdx.x * WORDS), JOB);
+    __syncthreads();
+    for (int i = threadIdx.x; JOB == ENCODE && i < here * WORDS; i += THREADS)
+      ((int*)out)[first * WORDS + i] = tile[i];
+    __syncthreads();
+  }
+}
+"""
+
+
+def codec_source(functions: str, values: int, job: str) -> str:
+    """`functions` defines `encode` and `decode` for one block."""
+    elements = (f"namespace {n} {{{_ELEMENTS[n]}}}\n" for n in ("float32", "bfloat16", "float16"))
+    numbers = f"ENCODE, DECODE, ROUND, JOB = {job.upper()}, VALUES = {values}, THREADS = {THREADS}"
+    return f"{''.join(elements)}enum {{ {numbers} }};\n{functions}{_CODING}"
 
 
 def source(dtype: str, op: str) -> str:

@@ -25,7 +25,7 @@ class Node:
     gate: Gate
 
     def __init__(self, config: Config) -> None:
-        self.service, self.roster = NodeService(config), Roster()
+        self.service, self.roster = NodeService(config, keeps_history=True), Roster()
         self.cluster: Cluster | None = None
         self.status, self._cluster_status = _Shared(self._ask_ranks), _Shared(self._ask_peers)
 
@@ -44,7 +44,7 @@ class Node:
                 return self._cluster_status() if cluster and client.uid >= 0 else self.status()
             case protocol.GetTrace():
                 return self._trace(request, client)
-        return self.service.handle(request)
+        return self.service.handle(request, client.uid)
 
     async def _ask_ranks(self) -> protocol.Status:
         ranks = self.roster.ranks.values()

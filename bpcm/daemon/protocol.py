@@ -28,6 +28,14 @@ class RailHealth(msgspec.Struct, frozen=True):
     bytes_per_second: Annotated[float, msgspec.Meta(ge=1e3, le=1e12)] | None = None
 
 
+class Tuning(msgspec.Struct, frozen=True):
+    algorithm: Name | None
+    segment: Annotated[int, msgspec.Meta(ge=2**10, le=2**24)]
+    window: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+    rails: Name
+    seconds_per_byte: Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
 class Message(msgspec.Struct, tag=True):
     pass
 
@@ -56,6 +64,15 @@ class Registered(Message):
     on_management: bool = False
     #: What earlier jobs found, by rail.
     health: dict[Name, RailHealth] = {}
+    #: It stands for the rails. And for rank 0, what the user's earlier jobs found on them.
+    topology: Name = ""
+    tuned: dict[Name, Tuning] = {}
+
+
+class KeepTuning(Message):
+    topology: Name
+    operation: Name
+    found: Tuning
 
 
 class ReportRails(Message):
@@ -163,7 +180,7 @@ class Answer(Message):
 
 
 #: A rank answers these itself if there is no daemon.
-ForService = Register | ReportRails | FindRoutes
+ForService = Register | ReportRails | FindRoutes | KeepTuning
 Request = ForService | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
 Reply = Registered | Done | Routes | Status | Refused | Policy | Ask
 

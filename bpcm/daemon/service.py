@@ -1,11 +1,15 @@
 """What a job needs to know of its node. Where no daemon runs, a rank finds it out itself."""
 
+import hashlib
 from collections.abc import Iterable
+from pathlib import Path
 
+import msgspec
 import psutil
 
 from bpcm.config import Config
 from bpcm.daemon import protocol, rails
+from bpcm.daemon.history import History, default_path
 from bpcm.daemon.reports import RailStatus
 from bpcm.daemon.routes import pair_rails
 from bpcm.daemon.steering import steer
@@ -13,15 +17,19 @@ from bpcm.errors import ConfigError
 
 
 class NodeService:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, keeps_history: bool = False) -> None:
+        self.config, self._keeps_history = config, keeps_history
         self._health: dict[str, protocol.RailHealth] = {}
 
-    def handle(self, request: protocol.ForService) -> protocol.Reply:
+    def handle(self, request: protocol.ForService, uid: int = 0) -> protocol.Reply:
         try:
             match request:
                 case protocol.Register():
-                    return self._rails_for(request)
+                    return self._register(request, uid)
+                case protocol.KeepTuning(topology, operation, found):
+                    if self._keeps_history:
+                        self._history.keep(uid, topology, operation, found)
+                    return protocol.Done()
                 case protocol.ReportRails(health):
                     self._note_health(health)
                     return protocol.Done()
@@ -45,6 +53,21 @@ class NodeService:
             for name in sorted({*ours, *self._health, *in_use} & links.keys())
             for health in [self._health.get(name)]
         ]
+
+    @property
+    def _history(self) -> History:
+        return History(Path(self.config.history or default_path()))
+
+    def _register(self, request: protocol.Register, uid: int) -> protocol.Registered:
+        reply, links = (
+            self._rails_for(request),
+            psutil.net_if_stats() if request.control_address else {},
+        )
+        shape = [(rail, links[rail.name].mtu, links[rail.name].speed) for rail in reply.rails]
+        reply.topology = hashlib.sha256(msgspec.json.encode(shape)).hexdigest()[:16]
+        if self._keeps_history and request.rank == 0:
+            reply.tuned = self._history.read(uid, reply.topology)
+        return reply
 
     def _rails_for(self, request: protocol.Register) -> protocol.Registered:
         ports = self.config.ports

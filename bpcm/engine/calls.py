@@ -1,6 +1,6 @@
 """Lays a plan out for one byte count: offsets, queues, and how much may be in flight."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +27,13 @@ class Geometry:
     nbytes: int
     units: int
     segment: int
+    #: Units and segments start at its multiples.
+    grain: int = GRAIN
 
     @property
     def unit(self) -> int:
         """In bytes; the last units of a block may be short or empty."""
-        return -(-self.nbytes // (self.units * GRAIN)) * GRAIN
+        return -(-self.nbytes // (self.units * self.grain)) * self.grain
 
     @property
     def slices(self) -> int:
@@ -57,6 +59,8 @@ class Setting:
     #: By the plan's ranks: each peer, and on a device the way to it.
     peers: Mapping[int, Peer]
     ways: Mapping[int, Way] | None = None
+    #: With a codec: the job's ranks on the other side of a link that uses it.
+    coded: Collection[int] | None = None
 
 
 def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
@@ -66,18 +70,22 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     steps["first_need"][1:] = steps["end_need"][:-1]
     links = link_table(setting.peers)
     first_local = _chain_queues(steps, links, plan, setting.peers)
-    _pair_answers(steps, plan)
+    steps["answer"] = NONE
+    if setting.coded is None:  # a sum that is written back is not rounded
+        _pair_answers(steps, plan)
+    links["coded"] = [rank in (setting.coded or ()) for rank in links["rank"].tolist()]
 
     largest = geometry.nbytes * setting.blocks
     piece = min(geometry.segment, max(largest + -largest % GRAIN, GRAIN))
-    if setting.ways:
+    decoded_at, scratch_bytes = scratch_bytes, scratch_bytes + piece * bool(setting.coded)
+    if setting.ways or setting.coded:
         scratch_bytes, pinned_bytes = _place_stages(links, setting, scratch_bytes, piece)
     credit = max(CREDIT_BYTES // piece, 2)
     # What comes by IPC is held as a mere reference.
     held = np.minimum(links["receives"], credit)[links["way"] != Way.IPC].sum()
     per_slice = max(scratch_bytes + int(held) * piece, pinned_bytes, 1)
     window = max(min(setting.window, geometry.slices, CLAIM_BYTES // per_slice), 1)
-    return Call.new(
+    call = Call.new(
         steps=Array.over(Step, steps),
         step_count=len(steps),
         needs=Array.over(int, plan.needs),
@@ -94,6 +102,8 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
         pinned_bytes=pinned_bytes,
         claim=window * per_slice,
     )
+    call.coding.decoded.buffer, call.coding.decoded.offset = FIRST_SCRATCH, decoded_at
+    return call
 
 
 def probe_of(peers: Mapping[int, Peer]) -> Call:
@@ -121,13 +131,12 @@ def _place_stages(
     links: np.ndarray[Any, Any], setting: Setting, scratch_bytes: int, piece: int
 ) -> tuple[int, int]:
     """Returns the bytes of the slab and of pinned memory that one slice needs."""
-    assert setting.ways
-    ways = {setting.peers[rank].rank: way for rank, way in setting.ways.items()}
+    ways = {setting.peers[rank].rank: way for rank, way in (setting.ways or {}).items()}
     ends = {FIRST_SCRATCH: scratch_bytes, PINNED: 0}
     for link in links:
-        link["way"] = ways[link["rank"]]
-        if link["first_send"] != NONE:
-            buffer = PINNED if link["way"] == Way.STAGED else FIRST_SCRATCH
+        link["way"] = ways.get(link["rank"], Way.STAGED)
+        if link["first_send"] != NONE and (ways or link["coded"]):
+            buffer = PINNED if ways and link["way"] == Way.STAGED else FIRST_SCRATCH
             link["stage"] = buffer, ends[buffer], NONE
             ends[buffer] += piece
     return ends[FIRST_SCRATCH], ends[PINNED]
@@ -156,7 +165,6 @@ def _place_operands(steps: np.ndarray[Any, Any], plan: Plan, geometry: Geometry)
 
 
 def _pair_answers(steps: np.ndarray[Any, Any], plan: Plan) -> None:
-    steps["answer"] = NONE
     remote, is_send = steps["link"] != NONE, steps["out"]["buffer"] == NONE
     reduces = steps["left"]["buffer"] != NONE
 

@@ -13,6 +13,7 @@ from bpcm.engine.layout import (
     Device,
     Engine,
     Header,
+    Manner,
     Operation,
     Peer,
     State,
@@ -55,7 +56,7 @@ STANDBY = 5 * MILLISECOND
 class Request(IntEnum):
     """Each entry point compiles all that it calls once more, so those that drive are one."""
 
-    RUN = 0  # submit and wait; gives 0 if it is done, else the operation, to WAIT for and `forget`
+    RUN = 0  # submit and wait; gives the operation to WAIT for and `forget`, or 0 if all is done
     WAIT = 1  # gives the operation's state, after at most PYTHON_TURN
     PROGRESS = 2  # be the progress thread
 
@@ -67,8 +68,9 @@ def serve(request: int, subject: int, call: int, input: int, output: int, after:
     if request == Request.WAIT:
         return _wait(view(Operation, subject))
     op = view(Operation, malloc(size_of(Operation)))
+    op.manners = Manner.BLOCKING
     submit(op, view(Stream, subject), view(Call, call), input, output, after)
-    if _wait(op) != State.DONE:
+    if _wait(op) != State.DONE or op.call.timed:
         return op.address
     free(op.address)
     return 0

@@ -111,6 +111,7 @@ def _accept(
     ):
         fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         return True
+    op.manners |= header.manners
     part = op.slices[header.slice % call.window]
     cursor = part.cursors[link]
     if header.kind == Kind.GRANT:

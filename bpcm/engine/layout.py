@@ -1,6 +1,7 @@
 """The engine's state, shared between Python and compiled code."""
 
 from enum import IntEnum
+from typing import Any, cast
 
 from bpcm_transport.lane import HEADER_BYTES, Lane, Loan, Transport
 from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
@@ -26,6 +27,14 @@ class Kind(IntEnum):
     RETURNED = 6  # DATA that has been written in that way, so there is no payload
 
 
+class Manner(IntEnum):
+    """How a rank has called an operation. All ranks' bits are gathered as its messages pass."""
+
+    BLOCKING = 1
+    IN_STEP = 2  # asynchronously, but it will wait at the end of the training step
+    ASYNCHRONOUS = 4
+
+
 class Signature(Struct):
     """What all ranks must agree on about an operation."""
 
@@ -40,6 +49,7 @@ class Header(Struct):
     slice: int
     kind: int
     value: int
+    manners: int
 
 
 assert Header.SIZE == HEADER_BYTES
@@ -94,6 +104,7 @@ class Slab(Struct):
 
 
 SLAB_PAGE = 64 * 1024
+COMMANDS_IN_FLIGHT = 128
 
 
 class Device(Transport):
@@ -102,9 +113,11 @@ class Device(Transport):
     #: callback (device, kernel or 0 to copy, out, left, right, nbytes, left weight, right weight,
     #: ranks) -> a ticket, or 0 if the device has no room for it now.
     command: int
-    #: Read by `command`: `right` is in host memory and must be copied at once; or it is on loan.
+    #: Read by `command`: this much of `right` is in host memory and must be copied at once; or it
+    #: is on loan.
     from_host: int
     loan: Loan
+    issued: int
     released: int
     #: callback (device, event) -> whether all that was queued before the event has run.
     has_passed: int
@@ -150,7 +163,21 @@ class Link(Struct):
     first_receive: int
     receives: int
     way: int
+    #: Whether the call's codec is used on it.
+    coded: int
     stage: Inline[Operand]
+
+
+class Coding(Struct):
+    """A codec's kernels. Its GRAIN bytes on the wire stand for `plain_bytes`; 0 without one."""
+
+    plain_bytes: int
+    encode: int
+    decode: int
+    round: int
+    #: The call's input is the residual: what rounding has lost at each place of its output.
+    feeds_back: int
+    decoded: Inline[Operand]
 
 
 class Call(Struct):
@@ -164,6 +191,7 @@ class Call(Struct):
     link_count: int
     first_local: int
     kernel: int
+    coding: Inline[Coding]
     ranks: int
     input_bytes: int
     output_bytes: int
@@ -189,6 +217,9 @@ class Call(Struct):
     pinned_bytes: int
     #: The most memory that it can take up, in scratch and held messages.
     claim: int
+    timed: int
+    #: For Python alone: what it was prepared for, if it is timed.
+    request = cast(Any, None)
 
 
 class Cursor(Struct):
@@ -244,6 +275,10 @@ class Operation(Struct):
     number: int
     #: 0 unless the engine is tracing.
     called_at: int
+    manners: int
+    #: If its call is timed: when it began, and then how long it had the stream to itself.
+    began_at: int
+    took: int
     call: Call
     input: int
     output: int
@@ -279,6 +314,8 @@ class Stream(Struct):
     oldest: Atomic
     waiting: Inline[OperationQueue]
     claimed: int
+    #: When its last timed operation finished.
+    free_at: int
     #: Its latest operations, for failure reports.
     history: Array[Signature]
     history_length: int

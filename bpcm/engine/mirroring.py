@@ -3,8 +3,8 @@
 That takes two commands and no kernel, where the paths between GPUs take several for each step.
 """
 
-from bpcm.engine.layout import Operation
-from bpcm.engine.staging import borrow, copy_on_device
+from bpcm.engine.layout import Device, Operation
+from bpcm.engine.staging import borrow
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke
@@ -20,7 +20,7 @@ def fill_mirror(op: Operation) -> bool:
         op.pinned_memory = borrow(device.pinned, max(gap + call.output_bytes, call.input_bytes))
     device.starved |= not op.pinned_memory
     if op.pinned_memory and not op.copy and invoke(device.has_passed, device.address, op.after):
-        op.copy = copy_on_device(device, op.pinned_memory, op.input, call.input_bytes)
+        op.copy = _copy(device, op.pinned_memory, op.input, call.input_bytes)
     if not op.copy or device.released < op.copy:
         return False
     op.input_shift = op.pinned_memory - op.input
@@ -39,5 +39,10 @@ def empty_mirror(op: Operation) -> bool:
     if not call.writes_output:
         return True
     if not op.copy:
-        op.copy = copy_on_device(device, op.output, op.output + op.output_shift, call.output_bytes)
+        op.copy = _copy(device, op.output, op.output + op.output_shift, call.output_bytes)
     return 0 < op.copy <= device.released
+
+
+@compiled
+def _copy(device: Device, to: int, source: int, nbytes: int) -> int:
+    return invoke(device.command, device.address, 0, to, 0, source, nbytes, 0, 0, 0)

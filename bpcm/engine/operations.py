@@ -30,11 +30,11 @@ from bpcm_transport.native.system import free, lock_briefly, malloc, now, raise_
 
 @compiled
 def submit(op: Operation, stream: Stream, call: Call, input: int, output: int, after: int) -> None:
-    """Any thread may call this."""
+    """Any thread may call this. Its `manners` must be set."""
     engine = stream.engine
     op.state, op.stream, op.call, op.input, op.output = State.PENDING, stream, call, input, output
     op.after, op.slab_memory, op.pinned_memory = after, 0, 0
-    op.copy = op.input_shift = op.output_shift = 0
+    op.began_at = op.copy = op.input_shift = op.output_shift = 0
     op.called_at = now() if engine.tracing_since else 0
     lock_briefly(engine.submitting)
     op.number = stream.submitted
@@ -170,6 +170,8 @@ def _advance(op: Operation) -> bool:
         return op.retired != 0
     if op.after and not (fill_mirror(op) if call.mirror else begin_on_device(op)):
         return False
+    if call.timed and not op.began_at:
+        op.began_at = now()
     moved = not call.eager and _grant(op)
     for index in range(op.retired, op.opened):
         moved |= advance_slice(op, op.slices[index % call.window])
@@ -218,6 +220,9 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
         other = other.next
     stream.oldest = oldest
     _start_waiting(stream)
+    if op.call.timed:
+        before_it, stream.free_at = stream.free_at, now()
+        op.took = stream.free_at - max(op.began_at, before_it)
     if engine.tracing_since:
         _trace(op)
     # From here on its owner may free it.

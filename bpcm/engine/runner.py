@@ -13,13 +13,14 @@ from bpcm.engine.layout import (
     Call,
     Cause,
     Engine,
+    Manner,
     Operation,
     Peer,
     Signature,
     State,
     Stream,
 )
-from bpcm.engine.work import EngineWork
+from bpcm.engine.work import EngineWork, Timing, timing_of
 from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
@@ -116,11 +117,11 @@ class Runner:
 
     def run(
         self, stream: Stream, call: Call, input: int, output: int, after: int, keep: object
-    ) -> None:
+    ) -> Timing | None:
         try:
             op = self._serve(_RUN, stream.address, call.address, input, output, after)
             if not op:
-                return
+                return None
             while self._serve(_WAIT, op, 0, 0, 0, 0) == State.PENDING:
                 pass
         except BaseException:
@@ -128,10 +129,11 @@ class Runner:
             self._abandoned = stream, call, keep
             self._interrupted()
             raise
-        state = Operation(op).state
+        state, timing = Operation(op).state, timing_of(Operation(op))
         self._forget(op)
         if state == State.FAILED:
             raise self.error()
+        return timing
 
     def start(
         self,
@@ -142,10 +144,11 @@ class Runner:
         after: int,
         keep: object,
         finish: Callable[[], None] | None,
+        manner: Manner = Manner.ASYNCHRONOUS,
     ) -> EngineWork:
         if len(self._in_flight) >= self._sweep_at:  # handles may have been dropped
             self._sweep_at = 2 * len(self.unfinished()) + 1
-        work = EngineWork(self, (stream, call, keep), finish)
+        work = EngineWork(self, (stream, call, keep), finish, manner)
         self._in_flight[work] = None
         self._start(work.operation.address, stream.address, call.address, input, output, after)
         if finish:

@@ -1,5 +1,6 @@
 """Runs the steps of one slice, as their dependencies, the peers and the lanes allow."""
 
+from bpcm.engine.coding import has_room, on_the_wire, round_if_finished
 from bpcm.engine.layout import (
     NONE,
     WRITTEN_BACK,
@@ -14,9 +15,10 @@ from bpcm.engine.layout import (
     Step,
 )
 from bpcm.engine.queues import drop
-from bpcm.engine.staging import has_run, send_from_device, stage_is_free
+from bpcm.engine.staging import has_run, send_staged, stage_is_free
 from bpcm.engine.steps import (
     address_of,
+    compute,
     fail,
     is_ready,
     length_of,
@@ -26,9 +28,9 @@ from bpcm.engine.steps import (
     tell,
     weight_of,
 )
-from bpcm_transport.lane import FULL, Loan
+from bpcm_transport.lane import FULL, GRAIN, Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
+from bpcm_transport.native.primitives import move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view
 
 #: Small enough for its sum to be still in the cache when that is copied.
@@ -67,7 +69,9 @@ def advance_slice(op: Operation, part: Slice) -> bool:
     for link in range(call.link_count):
         cursor = part.cursors[link]
         while cursor.sending != NONE and (
-            send_from_device(op, part, link) if call.device else _send(op, part, link)
+            send_staged(op, part, link)
+            if call.device or call.links[link].coded
+            else _send(op, part, link)
         ):
             moved = True
         due = cursor.receipt_due and has_run(call, cursor.using)
@@ -112,17 +116,16 @@ def receive(
             address_of(part, call.steps[index].out),
             length_of(op, part, call.steps[index]),
         )
-    if index == NONE or done + nbytes > length_of(op, part, call.steps[index]):
+    step = call.steps[index]
+    length = 0 if index == NONE else on_the_wire(call, call.links[link], length_of(op, part, step))
+    if index == NONE or done + nbytes > length:
         fail(op.stream.engine, Cause.MISMATCH, peer.rank, header)
         return True
-    step = call.steps[index]
-    if not done and not is_ready(op, part, step):
+    if (not done and not is_ready(op, part, step)) or not has_room(call):
         return False
-    if call.device:
-        call.device.from_host, call.device.loan = (
-            not on_device,
-            loan if on_device else view(Loan, 0),
-        )
+    if call.device and nbytes:
+        call.device.from_host = 0 if on_device else nbytes
+        call.device.loan = loan if on_device else view(Loan, 0)
     weight = header.value & 0xFFFFFFFF
     if _can_write_back(op, step, header, payload):
         for start in range(0, nbytes, WRITE_BACK_BLOCK):
@@ -130,10 +133,14 @@ def receive(
             _combine(op, part, index, start, payload + start, length, weight)
             move_bytes(payload + start, address_of(part, step.out) + start, length)
         part.marks[step.answer] = WRITTEN_BACK
+    elif call.links[link].coded:
+        if not _combine_coded(op, part, index, done, payload, nbytes, weight):
+            return False
     elif not _combine(op, part, index, done, payload, nbytes, weight):
         return False
     cursor.received_bytes += nbytes
-    if cursor.received_bytes == length_of(op, part, step):
+    if cursor.received_bytes == length:
+        round_if_finished(op, part, index)
         cursor.receiving, cursor.received_bytes = step.next, 0
         mark(part, index, 0)
         if header.kind == Kind.IN_SLAB:
@@ -155,15 +162,14 @@ def _can_write_back(op: Operation, step: Step, header: Header, payload: int) -> 
 
 @compiled
 def _run_local(op: Operation, part: Slice) -> bool:
-    index, device = part.next_local, op.call.device
+    index = part.next_local
     step = op.call.steps[index]
-    if not is_ready(op, part, step):
+    if not (is_ready(op, part, step) and has_room(op.call)):
         return False
-    if device:
-        device.from_host, device.loan = False, view(Loan, 0)
     right, weight = address_of(part, step.right), weight_of(op, step.right)
     if not _combine(op, part, index, 0, right, length_of(op, part, step), weight):
         return False
+    round_if_finished(op, part, index)
     part.next_local = step.next
     mark(part, index, 0)
     return True
@@ -173,7 +179,6 @@ def _run_local(op: Operation, part: Slice) -> bool:
 def _combine(
     op: Operation, part: Slice, index: int, offset: int, right: int, nbytes: int, weight: int
 ) -> bool:
-    """On a device this only queues it, which is enough: later steps queue behind it."""
     call, step = op.call, op.call.steps[index]
     out, kernel, left, ours = address_of(part, step.out) + offset, 0, 0, 0
     if step.left.buffer != NONE:
@@ -182,18 +187,22 @@ def _combine(
     op.weights[index] = ours + weight
     if not nbytes or (not kernel and out == right):
         return True
-    if call.device:
-        device, n = call.device, call.ranks
-        ticket = invoke(
-            device.command, device.address, kernel, out, left, right, nbytes, ours, weight, n
-        )
-        part.last_command = max(part.last_command, ticket)
-        return ticket != 0
-    if kernel:
-        invoke(kernel, out, left, right, nbytes, ours, weight, call.ranks)
-    else:
-        move_bytes(out, right, nbytes)
-    return True
+    return compute(call, part, kernel, out, left, right, nbytes, ours, weight)
+
+
+@compiled
+def _combine_coded(
+    op: Operation, part: Slice, index: int, done: int, payload: int, nbytes: int, weight: int
+) -> bool:
+    call, step = op.call, op.call.steps[index]
+    offset = done // GRAIN * call.coding.plain_bytes
+    nbytes = min(nbytes // GRAIN * call.coding.plain_bytes, length_of(op, part, step) - offset)
+    decoded = address_of(part, call.coding.decoded)
+    if step.left.buffer == NONE:
+        decoded = address_of(part, step.out) + offset
+    if not compute(call, part, call.coding.decode, decoded, 0, payload, nbytes, 0, 0):
+        return False
+    return _combine(op, part, index, offset, decoded, nbytes, weight)
 
 
 @compiled

@@ -1,16 +1,16 @@
-"""Sends from GPU memory. Each link of a slice has a stage of one segment, which the device fills
-while the other slices' stages are on their way.
+"""Sends from GPU memory, or encoded. Each link of a slice has a stage of one segment, which is
+filled while the other slices' stages are on their way.
 
 Users' memory is never given to a peer or a NIC: some of torch's allocations cannot be shared, and
 the slab needs registering only once.
 """
 
+from bpcm.engine.coding import encode, on_the_wire
 from bpcm.engine.layout import (
     NONE,
     SLAB_PAGE,
     Call,
     Cursor,
-    Device,
     Kind,
     Link,
     Operation,
@@ -19,8 +19,17 @@ from bpcm.engine.layout import (
     Slice,
     Way,
 )
-from bpcm.engine.steps import address_of, is_ready, length_of, mark, may_send, post, weight_of
-from bpcm_transport.lane import FULL, Loan
+from bpcm.engine.steps import (
+    address_of,
+    compute,
+    is_ready,
+    length_of,
+    mark,
+    may_send,
+    post,
+    weight_of,
+)
+from bpcm_transport.lane import FULL
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, stack_words
 from bpcm_transport.native.structs import size_of, view
@@ -51,24 +60,25 @@ def end_on_device(op: Operation) -> None:
 
 
 @compiled
-def copy_on_device(device: Device, to: int, source: int, nbytes: int) -> int:
-    """Its ticket, or 0 if the device has no room for it now."""
-    device.from_host, device.loan = False, view(Loan, 0)
-    return invoke(device.command, device.address, 0, to, 0, source, nbytes, 0, 0, 0)
-
-
-@compiled
-def send_from_device(op: Operation, part: Slice, index: int) -> bool:
+def send_staged(op: Operation, part: Slice, index: int) -> bool:
     link, cursor = op.call.links[index], part.cursors[index]
     step = op.call.steps[cursor.sending]
-    stage, length = address_of(part, link.stage), length_of(op, part, step)
+    stage, length = (
+        address_of(part, link.stage),
+        on_the_wire(op.call, link, length_of(op, part, step)),
+    )
     if part.marks[cursor.sending] == NONE:
         if not (is_ready(op, part, step) and stage_is_free(link, cursor)):
             return False
-        cursor.staging = copy_on_device(op.call.device, stage, address_of(part, step.right), length)
-        if cursor.staging:
-            mark(part, cursor.sending, 0)  # what overwrites the source queues behind the copy
-        return cursor.staging != 0
+        if not (
+            encode(op, part, step, stage)
+            if link.coded
+            else compute(op.call, part, 0, stage, 0, address_of(part, step.right), length, 0, 0)
+        ):
+            return False
+        cursor.staging = part.last_command
+        mark(part, cursor.sending, 0)  # what overwrites the source queues behind the copy
+        return True
     if not (has_run(op.call, cursor.staging) and may_send(op, part, index, step)):
         return False
 

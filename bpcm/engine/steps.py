@@ -1,7 +1,7 @@
 """What host and device slices share: a step's readiness and operands, and messages to peers."""
 
-from bpcm.engine.layout import NONE, Engine, Header, Link, Operand, Operation, Slice, Step
-from bpcm_transport.lane import FULL
+from bpcm.engine.layout import NONE, Call, Engine, Header, Link, Operand, Operation, Slice, Step
+from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view, words
@@ -42,6 +42,34 @@ def weight_of(op: Operation, operand: Operand) -> int:
 
 
 @compiled
+def compute(
+    call: Call,
+    part: Slice,
+    kernel: int,
+    out: int,
+    left: int,
+    right: int,
+    nbytes: int,
+    ours: int,
+    theirs: int,
+) -> bool:
+    """With no kernel it copies. A device only queues it, if it has room, ahead of later steps."""
+    if call.device:
+        device, n = call.device, call.ranks
+        ticket = invoke(
+            device.command, device.address, kernel, out, left, right, nbytes, ours, theirs, n
+        )
+        device.from_host, device.loan = 0, view(Loan, 0)
+        part.last_command = max(part.last_command, ticket)
+        return ticket != 0
+    if kernel:
+        invoke(kernel, out, left, right, nbytes, ours, theirs, call.ranks)
+    else:
+        move_bytes(out, right, nbytes)
+    return True
+
+
+@compiled
 def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
     """Whether the receiver is sure to have room."""
     if op.call.eager:
@@ -72,6 +100,7 @@ def post(
     header.signature.fingerprint = op.call.signature.fingerprint
     header.signature.nbytes = op.call.signature.nbytes
     header.slice, header.kind, header.value = slice_index, kind, value
+    header.manners = op.manners
     lane.from_device, lane.shunned_rails = from_device, op.call.shunned_rails
     return invoke(lane.send, lane.address, header.address, payload, nbytes)
 

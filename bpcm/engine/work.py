@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from bpcm.engine.runner import Runner
 
 Callback = Callable[["Work"], None]
+#: The nanoseconds that a timed operation took, and the manners in which the ranks called it.
+Timing = tuple[int, int]
+
+
+def timing_of(operation: Operation) -> Timing:
+    return operation.took, operation.manners
 
 
 class Work:
@@ -51,8 +57,10 @@ class Work:
 class EngineWork(Work):
     """One operation of the engine."""
 
-    def __init__(self, runner: "Runner", keep: object, finish: Callable[[], None] | None) -> None:
-        self.operation = Operation.new()
+    def __init__(
+        self, runner: "Runner", keep: object, finish: Callable[[], None] | None, manner: int
+    ) -> None:
+        self.operation = Operation.new(manners=manner)
         self._runner, self._keep, self._finish = runner, keep, finish
         self._callbacks: list[Callback] = []
         self._settled = False

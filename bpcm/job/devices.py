@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from bpcm.cuda import driver
+from bpcm.cuda import driver, kernels
 from bpcm.cuda.gpu import MIB, SLAB_BYTES, Event, Gpu
 from bpcm.engine.layout import Way
 from bpcm.errors import ArgumentError, BpcmError, DeviceError
@@ -179,7 +179,7 @@ class _Trial:
     def _add(self) -> None:
         gpu, values = self._gpu, np.empty_like(_PATTERN)
         call = self._pair.prepare(
-            "allreduce", values.nbytes, "float32", "sum", 0, gpu.ordinal, self._way
+            "allreduce", values.nbytes, "float32", "sum", 0, gpu.ordinal, "none", way=self._way
         )
         event = Event(gpu, gpu.state.stream)
         self._job.runner.run(self._stream, call, self._sample, self._sample, event.handle, event)
@@ -207,12 +207,16 @@ def _check_staging(gpu: Gpu) -> None:
     state, nbytes = gpu.state, _PATTERN.nbytes
     command = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 10)(state.command)
     poll = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(state.poll)
-    kernel, slab, pinned = gpu.kernel("float32", "sum"), state.slab.start, state.pinned.start
+    kernel, slab, pinned = (
+        gpu.kernel(kernels.source("float32", "sum")),
+        state.slab.start,
+        state.pinned.start,
+    )
     with gpu.current():
-        state.from_host = True
+        state.from_host = nbytes
         command(state.address, 0, slab, 0, _PATTERN.ctypes.data, nbytes, 0, 0, 0)
         command(state.address, kernel, slab, slab, _PATTERN.ctypes.data, nbytes, 1, 1, 2)
-        state.from_host = False
+        state.from_host = 0
         last = command(state.address, 0, pinned, 0, slab, nbytes, 0, 0, 0)
         while state.released < last and not state.error:
             poll(state.address)

@@ -2,22 +2,29 @@
 
 import functools
 import hashlib
+import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from bpcm.cuda import kernels as gpu_kernels
+from bpcm.cuda.gpu import Gpu
 from bpcm.engine.calls import Geometry, Setting, lay_out
 from bpcm.engine.layout import SLAB_PAGE, Call, Way
 from bpcm.errors import ArgumentError, ConfigError
 from bpcm.job.fingerprint import fingerprint
+from bpcm.kernels.coding import JOBS, codec_kernels
 from bpcm.kernels.dtypes import require_op
 from bpcm.kernels.reductions import kernel
 from bpcm.plan.checker import vet
+from bpcm.plan.codecs import Codec
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.compiler import compile_plan, widest_step
 from bpcm.plan.program import Layout, Program
 from bpcm.plan.registry import Algorithm
-from bpcm.tuning.choice import choose
+from bpcm.tuning.choice import Choice, Tuned, choose, require_codec
+from bpcm.tuning.space import is_worth_tuning
+from bpcm_transport.lane import GRAIN
 
 if TYPE_CHECKING:
     from bpcm.job.devices import Devices
@@ -29,12 +36,28 @@ def stream_id(*name: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=8).digest(), signed=True)
 
 
+class Request(NamedTuple):
+    """An operation as the program has asked for it."""
+
+    name: str
+    #: Of one block.
+    nbytes: int
+    dtype: str
+    op: str
+    root: int
+    #: Of its GPU.
+    ordinal: int | None
+    codec: str | None
+    has_residual: bool
+
+
 class Group:
     def __init__(self, job: "Job", devices: "Devices", ranks: Sequence[int]) -> None:
         self.job, self.devices, self.ranks = job, devices, ranks
         self.rank, self.size = ranks.index(job.rank), len(ranks)
         self.layout = Layout.of([job.layout.node_of[rank] for rank in ranks])
-        #: The call for (collective, bytes of a block, dtype, op, root, GPU ordinal or None).
+        self.local_ranks = self.layout.nodes[self.layout.node_of[self.rank]]
+        self.rules = job.config.rule
         self.call = functools.lru_cache(1024)(self.prepare)
         self._program = functools.lru_cache(64)(self._record)
         self._plan = functools.lru_cache(64)(compile_plan)
@@ -53,61 +76,119 @@ class Group:
         op: str,
         root: int,
         ordinal: int | None,
+        codec: str | None = None,
+        has_residual: bool = False,
+        tuned: Tuned | None = None,
         way: Way | None = None,
     ) -> Call:
         """`way` overrides how data in GPU memory gets to every peer."""
-        job, on_gpu = self.job, ordinal is not None
+        job, collective = self.job, COLLECTIVES[name]
         job.require_open()
-        collective, root = COLLECTIVES[name], self.checked_rank(root, "root")
+        root = self.checked_rank(root, "root")
+        request = Request(name, nbytes, dtype, op, root, ordinal, codec, has_residual)
         if collective.reduces:
             require_op(op, dtype)
-        gpu = None if ordinal is None else self.devices.gpu(ordinal)
-        largest, mirror = nbytes * collective.most_blocks(self.size), None
-        if way is None and largest < job.config.gpu_paths_from:
-            gpu, mirror = None, gpu
-        choice = choose(job.config.rule, collective, self.layout, nbytes, bool(gpu))
-        program, widest = self._program(choice.algorithm, root)
-        geometry = Geometry(nbytes, program.units, choice.segment)
+        choice, on_device = self.choice_for(request, tuned, way is not None)
+        device = None if ordinal is None else self.devices.gpu(ordinal)
+        gpu = device if on_device else None
+        call, geometry = self._lay_out(request, choice, on_device, way)
 
+        method = f"{choice.algorithm.name} {geometry} {choice.codec and choice.codec.name}"
+        call.signature.fingerprint = fingerprint(name, dtype, op, root, bool(device), method)
+        call.signature.nbytes, call.ranks, call.announces = nbytes, self.size, name == "message"
+        if job.network:
+            rails = choice.rails or self._preferred_rails(choice.algorithm, root, tuned)
+            call.shunned_rails = job.network.rails_other_than(rails) if rails else 0
+        if collective.reduces and nbytes and self.size > 1:
+            call.kernel = gpu.kernel(gpu_kernels.source(dtype, op)) if gpu else kernel(dtype, op)
+        if choice.codec:
+            _set_codec(call, choice.codec, gpu, has_residual)
+        if gpu:
+            _set_device(call, choice, gpu)
+        elif device:
+            call.mirror = device.state
+        if job.config.tune != "off" and is_worth_tuning(collective, self.layout, nbytes):
+            call.timed, call.request = True, request
+        return call
+
+    def choice_for(
+        self, request: Request, tuned: Tuned | None = None, never_mirrored: bool = False
+    ) -> tuple[Choice, bool]:
+        """And whether its steps run on the GPU."""
+        collective, codec = COLLECTIVES[request.name], request.codec
+        if codec is not None:
+            require_codec(codec, ArgumentError)
+        if request.dtype != "float32" or request.op not in ("sum", "avg"):
+            codec = "none"
+        what = self.rules, collective, self.layout, request.nbytes
+        choice = choose(*what, False, codec, tuned or Tuned())
+        large = request.nbytes * collective.most_blocks(self.size) >= self.job.config.gpu_paths_from
+        if request.ordinal is not None and (large or never_mirrored or choice.codec):
+            return choose(*what, True, codec, tuned or Tuned()), True
+        return choice, False
+
+    def _lay_out(
+        self, request: Request, choice: Choice, on_device: bool, way: Way | None
+    ) -> tuple[Call, Geometry]:
+        job, nbytes = self.job, request.nbytes
+        program, widest = self._program(choice.algorithm, request.root)
+        grain = math.lcm(GRAIN, choice.codec.plain_bytes) if choice.codec else GRAIN
+        geometry = Geometry(nbytes, program.units, max(choice.segment // grain, 1) * grain, grain)
         partners = {a.peer: self.ranks[a.peer] for a in program.actions if a.peer is not None}
         job.connect(partners.values())
         peers = {rank: job.runner.peers[peer] for rank, peer in partners.items()}
-        ways = None
-        if gpu:
+        ways = coded = None
+        if on_device:
             # A send must not wait for its receiver, so it makes do until the best way is known.
-            known = (
-                {} if way is not None else self.devices.ways(partners.values(), name != "message")
-            )
+            wait = request.name != "message"
+            known = {} if way is not None else self.devices.ways(partners.values(), wait)
             ways = {rank: known.get(peer, way or Way.STAGED) for rank, peer in partners.items()}
-        setting = Setting(collective.most_blocks(self.size), choice.window, peers, ways)
+        if choice.codec:
+            coded = {peer for rank, peer in partners.items() if rank not in self.local_ranks}
+        blocks = program.collective.most_blocks(self.size)
+        setting = Setting(blocks, choice.window, peers, ways, coded)
         call = lay_out(self._plan(program, geometry.widest(widest)), geometry, setting)
+        call.input_bytes = program.input.stop * nbytes
+        call.output_bytes = program.output.stop * nbytes
+        return call, geometry
 
-        method = f"{choice.algorithm.name} {geometry}"
-        call.signature.fingerprint = fingerprint(name, dtype, op, root, on_gpu, method)
-        call.signature.nbytes, call.ranks, call.announces = nbytes, self.size, name == "message"
-        call.input_bytes, call.output_bytes = (
-            program.input.stop * nbytes,
-            program.output.stop * nbytes,
-        )
-        if choice.rails and job.network:
-            call.shunned_rails = job.network.rails_other_than(choice.rails)
-        if collective.reduces and nbytes and self.size > 1:
-            call.kernel = gpu.kernel(dtype, op) if gpu else kernel(dtype, op)
-        if mirror:
-            call.mirror = mirror.state
-        if gpu:
-            call.device, slab, pinned = gpu.state, gpu.state.slab, gpu.state.pinned
-            if (
-                call.scratch_bytes > slab.pages * SLAB_PAGE
-                or call.pinned_bytes > pinned.pages * SLAB_PAGE
-            ):
-                raise ConfigError(
-                    f"{choice.algorithm} needs a segment below {choice.segment} bytes on a GPU"
-                )
-        return call
+    def _preferred_rails(
+        self, algorithm: Algorithm, root: int, tuned: Tuned | None
+    ) -> Sequence[str]:
+        assert self.job.network
+        if tuned and tuned.rails == "fast":
+            slowest = self.job.network.slowest_rail()[0]
+            return [name for name in self.job.network.striping.rails if name != slowest]
+        if not self.job.config.near_rails or (tuned and tuned.rails == "all"):
+            return ()
+        # Or the rails of the ranks that send nothing to other nodes would stay idle.
+        programs = (algorithm.record(rank, self.layout, root) for rank in self.local_ranks)
+        here = {None, *self.local_ranks}
+        all_send = all(any(a.peer not in here and not a.out for a in p.actions) for p in programs)
+        return self.job.config.near_rails if all_send and len(self.local_ranks) > 1 else ()
 
     def _record(self, algorithm: Algorithm, root: int) -> tuple[Program, int]:
         if not algorithm.is_built_in:
             vet(algorithm, self.layout, root)
         program = algorithm.record(self.rank, self.layout, root)
         return program, widest_step(program)
+
+
+def _set_codec(call: Call, codec: Codec, gpu: Gpu | None, has_residual: bool) -> None:
+    kernels = codec_kernels(codec.name, codec.body, codec.values)
+    if gpu:
+        if not codec.cuda:
+            raise ArgumentError(f"the codec {codec.name} has no CUDA code")
+        sources = {job: gpu_kernels.codec_source(codec.cuda, codec.values, job) for job in JOBS}
+        kernels = {job: gpu.kernel(source) for job, source in sources.items()}
+    coding = call.coding
+    coding.encode, coding.decode, coding.round = (kernels[job] for job in JOBS)
+    coding.plain_bytes, coding.feeds_back = codec.plain_bytes, has_residual
+
+
+def _set_device(call: Call, choice: Choice, gpu: Gpu) -> None:
+    call.device, slab, pinned = gpu.state, gpu.state.slab, gpu.state.pinned
+    if call.scratch_bytes > slab.pages * SLAB_PAGE or call.pinned_bytes > pinned.pages * SLAB_PAGE:
+        raise ConfigError(
+            f"{choice.algorithm} needs a segment below {choice.segment} bytes on a GPU"
+        )

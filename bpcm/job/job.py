@@ -16,7 +16,7 @@ from weakref import WeakSet
 from bpcm.addresses import local_address_towards
 from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
-from bpcm.control.protocol import Card, Verdict
+from bpcm.control.protocol import Card, Verdict, pack, unpack
 from bpcm.control.rendezvous import Rendezvous
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
@@ -31,6 +31,7 @@ from bpcm_transport.shm.transport import SharedMemory
 
 if TYPE_CHECKING:
     from bpcm.job.group import Group
+    from bpcm.job.tuner import Tuner
 
 #: Once rank 0 has left, a peer whose every connection has been broken this long has left too.
 HANG_UP_SECONDS = 2.0
@@ -47,6 +48,8 @@ class Job:
         #: Why it can no longer be used.
         self.ended: str | None = None
         self.groups: WeakSet[Group] = WeakSet()
+        #: By communicator. One that is made again must go on where it was.
+        self.tuners: dict[int, Tuner] = {}
         #: Threads that run operations of their own, which closing must wait for.
         self.errands: list[threading.Thread] = []
         self._connecting, self._first_to_close = threading.Lock(), threading.Lock()
@@ -99,7 +102,11 @@ class Job:
             parts.callback(self.network.close)
             transports.append(self.network.striping.state)
         card = self.network.card if self.network else Card(this_machine(), [])
-        self._channel.run(self._channel.member.join(card))
+        ready = self._channel.run(self._channel.member.join(card, pack(given.tuned)))
+        self.topology, self.has_near_rails = given.topology, ready.has_near_rails
+        self.tuned: dict[str, protocol.Tuning] = (
+            unpack(ready.tuned, dict[str, protocol.Tuning]) or {}
+        )
 
         doorbell, timeout = self.runner.state.doorbell, self.config.startup_timeout
         self.shm = SharedMemory(job.job, job.secret, self.rank, local_ranks, doorbell, timeout)
@@ -179,6 +186,7 @@ class Job:
 
     def _end(self, reason: str) -> None:
         self.ended = reason
+        self.tuners.clear()
         for group in list(self.groups):
             group.call.cache_clear()  # so that every call comes by `require_open`
 

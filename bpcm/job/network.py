@@ -46,7 +46,7 @@ class Network:
                 self._warn(f"has a rail that the last job found dead: {name}")
         self._verbs_devices = self._find_verbs_devices(given.rails)
         self.striping = Striping(
-            int.from_bytes(job.secret[:8], signed=True), rank, len(job.node_of)
+            int.from_bytes(job.secret[:8], signed=True), rank, len(job.node_of), config.skip_zeros
         )
         try:
             self.card = Card(this_machine(), [self.open_rail(rail) for rail in given.rails])
@@ -98,6 +98,16 @@ class Network:
         return sum(
             rail.state.bit for name, rail in self.striping.rails.items() if name not in names
         )
+
+    def slowest_rail(self) -> tuple[str | None, float]:
+        """Of those that work; and its part of their summed rate."""
+        rates: dict[str, float] = {}
+        for path in self.striping.report():
+            if path.up and path.bytes_per_second:
+                rates[path.rail] = max(rates.get(path.rail, 0), path.bytes_per_second)
+        if len(rates) < 2:
+            return None, 1
+        return min(rates, key=rates.__getitem__), min(rates.values()) / sum(rates.values())
 
     def tell_daemon(self) -> None:
         paths = self.striping.report()

@@ -29,19 +29,25 @@ def kernel(dtype: str, op: str) -> int:
     else:
         table = _BOOL if dtype == "bool" else _INTEGER if "int" in dtype else _FLOAT
         loop = _element_wise(dtype, inlined(table[op]))
+    return compile_loop(loop, f"{op}_{dtype}", True)
+
+
+def compile_loop(loop: Callable[..., None], name: str, often_in_place: bool) -> int:
     # Numba keys its cache by a closure's pickle, which a compiled function does not keep from run
     # to run. So the loop goes in as a global, and the name tells the kernels apart.
-    function = FunctionType(_kernel.__code__, {**globals(), "_loop": inlined(loop)})
-    function.__qualname__ = f"{op}_{dtype}"
+    names = {**globals(), "_loop": inlined(loop), "_OFTEN_IN_PLACE": often_in_place}
+    function = FunctionType(_kernel.__code__, names)
+    function.__qualname__ = name
     return callback(function)
 
 
 _loop: Callable[..., None]
+_OFTEN_IN_PLACE: bool
 
 
 def _kernel(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> int:
     # The vectorised loop is taken only if the compiler can see that `out` and `left` are one.
-    if out == left:
+    if _OFTEN_IN_PLACE and out == left:  # noqa: F821
         _loop(out, out, right, nbytes, ours, theirs, n)  # noqa: F821
     else:
         _loop(out, left, right, nbytes, ours, theirs, n)  # noqa: F821

@@ -25,9 +25,11 @@ class PlanError(ConfigError):
 @functools.lru_cache(256)
 def vet(algorithm: Algorithm, layout: Layout, root: int) -> None:
     """Before an outside plug-in is first used."""
-    if layout.size > MOST_RANKS_VETTED:
-        layout, root = Layout(layout.node_of[:MOST_RANKS_VETTED]), root % MOST_RANKS_VETTED
-    check(algorithm, layout, root)
+    check(algorithm, sample_of(layout), root % MOST_RANKS_VETTED)
+
+
+def sample_of(layout: Layout) -> Layout:
+    return Layout(layout.node_of[:MOST_RANKS_VETTED])
 
 
 def check(algorithm: Algorithm, layout: Layout, root: int = 0) -> None:

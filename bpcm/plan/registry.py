@@ -62,7 +62,7 @@ def algorithm(
 
 
 def algorithms(collective: str) -> dict[str, Algorithm]:
-    _load_entry_points()
+    load_entry_points()
     return _registered[collective]
 
 
@@ -76,7 +76,7 @@ def estimates(collective: str, workload: Workload) -> list[tuple[float, Algorith
 @functools.cache
 def load_file(path: str) -> None:
     """Run a Python file, so that its algorithms register."""
-    _load_entry_points()
+    load_entry_points()
     try:
         runpy.run_path(path, run_name=path)
     except Exception as error:
@@ -84,7 +84,7 @@ def load_file(path: str) -> None:
 
 
 @functools.cache
-def _load_entry_points() -> None:
+def load_entry_points() -> None:
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             entry.load()

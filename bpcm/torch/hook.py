@@ -3,26 +3,21 @@
 DDP inspects the hook's annotations, so this module must not postpone them.
 """
 
-import threading
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bpcm.communicator import Communicator
-from bpcm.control.rendezvous import StoreRendezvous
+from bpcm.communicator import IN_STEP, Communicator
 from bpcm.engine.work import Work
-from bpcm.errors import ArgumentError, StartupError
-from bpcm.startup import join
+from bpcm.errors import ArgumentError
 from bpcm.torch import profiling
-from bpcm.torch.backend import BpcmGroup
 from bpcm.torch.futures import Completion
+from bpcm.torch.joining import communicator_for
+from bpcm.torch.pipeline import Pair, Pipeline, pairs_of
 from bpcm.torch.sparse import allreduce_sparse
-
-#: Models over one process group share its communicator, as they would the group itself.
-_shared: "weakref.WeakKeyDictionary[Any, Communicator]" = weakref.WeakKeyDictionary()
+from bpcm.tuning.choice import require_codec
 
 
 class HookState:
@@ -36,40 +31,67 @@ class HookState:
         process_group: dist.ProcessGroup | None = None,
         *,
         comm: Communicator | None = None,
+        codec: str | None = None,
         **settings: Any,
     ) -> None:
-        self.comm = comm or _communicator_for(process_group, settings)
-        self.in_flight: list[Work] = []
+        self.comm, self.codec = comm or communicator_for(process_group, settings), codec
+        require_codec(codec or "none", ArgumentError)
+        self.pipeline: Pipeline | None = None
+        self.in_flight: list[tuple[Work, list[Pair]]] = []
+        #: By bucket: its parameters' ids, and what a codec's rounding has lost of their gradients.
+        self._residuals: dict[int, tuple[list[int], torch.Tensor | None]] = {}
+
+    def residual_for(self, bucket: dist.GradBucket) -> torch.Tensor | None:
+        members, gradients = [*map(id, bucket.parameters())], bucket.buffer()
+        if self._residuals.get(bucket.index(), (None,))[0] != members:  # DDP has rebuilt them
+            wanted = self.comm.wants_residual(gradients, self.codec)
+            self._residuals[bucket.index()] = (
+                members,
+                torch.zeros_like(gradients) if wanted else None,
+            )
+        return self._residuals[bucket.index()][1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is saved or copied loses its hook, but would try to take this along.
         return type(None), ()
 
 
-def register(ddp: DistributedDataParallel, **settings: Any) -> HookState:
-    """Average this model's gradients over BPCM from now on."""
+def register(
+    ddp: DistributedDataParallel, optimizer: torch.optim.Optimizer | None = None, **settings: Any
+) -> HookState:
+    """Average this model's gradients over BPCM from now on.
+
+    An `optimizer` is stepped on each bucket as it arrives, before `backward()` returns.
+    """
     if not isinstance(ddp, DistributedDataParallel):
         raise ArgumentError(f"expected a DistributedDataParallel, not {type(ddp).__name__}")
+    pipeline = Pipeline(ddp, optimizer) if optimizer else None
     state = HookState(ddp.process_group, **settings)
+    state.pipeline = pipeline
     ddp.register_comm_hook(state, allreduce_hook)
     return state
 
 
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    gradients = bucket.buffer()
-    work = None
+    gradients, comm, work = bucket.buffer(), state.comm, None
     if gradients.is_sparse:
-        allreduce_sparse(state.comm, gradients, "avg")
+        allreduce_sparse(comm, gradients, "avg")
     else:
-        _share_with_local_peers(state.comm, gradients)
-        work = profiling.start("allreduce", state.comm.allreduce, gradients, "avg")
-        state.in_flight.append(work)
+        _share_with_local_peers(comm, gradients)
+        how = {"async_op": IN_STEP, "codec": state.codec, "residual": state.residual_for(bucket)}
+        work = profiling.start("allreduce", comm.allreduce, gradients, "avg", **how)
+        # Under `join`, a rank whose data has run out gets here without a backward pass.
+        steps = state.pipeline and torch._C._current_graph_task_id() >= 0
+        state.in_flight.append((work, pairs_of(bucket) if steps else []))
     future = Completion(work, gradients, gradients.device, may_block=False).future
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.
         in_flight, state.in_flight = state.in_flight, []
-        for each in in_flight:
+        for each, pairs in in_flight:
             each.wait()
+            if state.pipeline and pairs:
+                state.pipeline.step(pairs)
+        comm.tuner.end_step()
     return future
 
 
@@ -80,20 +102,3 @@ def _share_with_local_peers(comm: Communicator, gradients: torch.Tensor) -> None
         shared = comm.empty(storage.nbytes(), torch.uint8).untyped_storage()
         shared.copy_(storage)
         storage._swap_data_ptr_(shared)
-
-
-def _communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any]) -> Communicator:
-    if not dist.is_initialized():
-        raise StartupError("call torch.distributed.init_process_group before registering the hook")
-    group = group or dist.group.WORLD
-    assert group
-    if isinstance(group, BpcmGroup) and not settings:
-        return group.comm
-    if not settings and group in _shared and not _shared[group].closed:
-        return _shared[group]
-    comm = join(StoreRendezvous(group.get_group_store(), group.rank(), group.size()), **settings)
-    if not settings:
-        _shared[group] = comm
-    # Garbage collection may run on a thread that closing has to wait for.
-    weakref.finalize(group, threading.Thread(target=comm.close).start).atexit = False
-    return comm

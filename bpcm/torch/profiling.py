@@ -27,7 +27,7 @@ def begin(name: str) -> Callable[[Work | None], None]:
 def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
     """Call a communicator's operation asynchronously."""
     end_with = begin(name) if profiler._is_profiler_enabled else None
-    work = operation(*arguments, **options, async_op=True)
+    work = operation(*arguments, **{"async_op": True} | options)
     if end_with:
         end_with(work)
     return work

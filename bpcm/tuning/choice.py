@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bpcm.config import Config, Rule
-from bpcm.errors import ConfigError, suggest
+from bpcm.errors import BpcmError, ConfigError, suggest
 from bpcm.plan import registry
+from bpcm.plan.codecs import Codec, codecs, sums_once
 from bpcm.plan.collectives import COLLECTIVES, Collective
 from bpcm.plan.cost import Workload
 from bpcm.plan.program import Layout
@@ -14,46 +15,83 @@ from bpcm.plan.program import Layout
 KIB, MIB = 2**10, 2**20
 
 
+class Tuned(NamedTuple):
+    """Settings that take the place of the defaults, but not of a rule's."""
+
+    algorithm: str | None = None
+    segment: int | None = None
+    window: int | None = None
+    #: All; those "near" the rank; or the "fast" ones, which are all but the slowest.
+    rails: str = "all"
+
+
 class Choice(NamedTuple):
     algorithm: registry.Algorithm
     segment: int
     window: int
     rails: tuple[str, ...] | None
+    codec: Codec | None
     #: For each of the above that a rule gave, where the rule stands.
     sources: dict[str, str]
 
 
 def choose(
-    rules: Sequence[Rule], collective: Collective, layout: Layout, nbytes: int, on_gpu: bool = False
+    rules: Sequence[Rule],
+    collective: Collective,
+    layout: Layout,
+    nbytes: int,
+    on_gpu: bool = False,
+    codec: str | None = None,
+    tuned: Tuned = Tuned(),  # noqa: B008
 ) -> Choice:
-    """`nbytes` is that of a block. Each setting comes from the first matching rule that has it."""
-    known, largest = (
-        registry.algorithms(collective.name),
-        nbytes * collective.most_blocks(layout.size),
-    )
+    """`nbytes` is that of a block. Each setting comes from the first matching rule that has it.
+
+    With no `codec`, the rules name it; "none" is for data that no codec can be used on.
+    """
+    known = registry.algorithms(collective.name)
+    largest = nbytes * collective.most_blocks(layout.size)
     found: dict[str, Any] = {}
     sources = {}
-    for rule in rules:
-        for key in (
-            ("algorithm", "segment", "window", "rails")
-            if rule.matches(collective.name, largest, layout.size)
-            else ()
-        ):
+    for rule in (rule for rule in rules if rule.matches(collective.name, largest, layout.size)):
+        for key in ("algorithm", "segment", "window", "rails", "codec"):
             value = known.get(rule.algorithm or "") if key == "algorithm" else getattr(rule, key)
             if value and key not in found:
                 found[key], sources[key] = value, rule.source
-    segment, window = _default_pipeline(layout, on_gpu)
+    is_coded = collective.name == "allreduce" and len(layout.nodes) > 1
+    coding = codecs().get(codec or found.get("codec", "")) if is_coded else None
+    algorithm = found.get("algorithm") or known.get(tuned.algorithm or "")
+    if algorithm and coding and not sums_once(algorithm, layout):
+        raise ConfigError(
+            f"{sources['algorithm']}: {algorithm} has several ranks work out the same sum, so it "
+            f"cannot be used with the codec {coding.name}"
+        )
+    segment, window = default_pipeline(layout, on_gpu)
     return Choice(
-        found.get("algorithm")
-        or registry.estimates(collective.name, Workload(layout, nbytes))[0][1],
-        found.get("segment", segment),
-        found.get("window", window),
+        algorithm or offers(collective, layout, nbytes, bool(coding))[0][1],
+        found.get("segment") or tuned.segment or segment,
+        found.get("window") or tuned.window or window,
         found.get("rails"),
+        coding,
         sources,
     )
 
 
-def _default_pipeline(layout: Layout, on_gpu: bool) -> tuple[int, int]:
+def offers(
+    collective: Collective, layout: Layout, nbytes: int, coded: bool
+) -> list[tuple[float, registry.Algorithm]]:
+    """The cost model's estimates, quickest first."""
+    estimates = registry.estimates(collective.name, Workload(layout, nbytes))
+    return [(seconds, each) for seconds, each in estimates if not coded or sums_once(each, layout)]
+
+
+def require_codec(name: str, error: type[BpcmError], where: str = "") -> None:
+    if name != "none" and name not in codecs():
+        raise error(
+            f"{where}codec = {name!r} is unknown; {suggest(str(name), ['none', *codecs()])}"
+        )
+
+
+def default_pipeline(layout: Layout, on_gpu: bool) -> tuple[int, int]:
     """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
     local = len(layout.nodes) == 1
     if not on_gpu:
@@ -71,6 +109,7 @@ def load_algorithms(config: Config) -> None:
         if rule.collective and rule.collective not in COLLECTIVES:
             hint = suggest(rule.collective, COLLECTIVES)
             raise ConfigError(f"{rule.source}: collective = {rule.collective!r} is unknown; {hint}")
+        require_codec(rule.codec or "none", ConfigError, f"{rule.source}: ")
         collectives = [rule.collective] if rule.collective else COLLECTIVES
         names = sorted({name for each in collectives for name in registry.algorithms(each)})
         if rule.algorithm and rule.algorithm not in names:
@@ -83,10 +122,11 @@ def shared_settings(config: Config) -> dict[str, str]:
     shaping = (
         dataclasses.replace(r, window=None, rails=None)
         for r in config.rule
-        if r.algorithm or r.segment
+        if r.algorithm or r.segment or r.codec
     )
     settings = {"their rules": "; ".join(map(_in_words, shaping)) or "none"}
     settings["gpu_paths_from"] = f"{config.gpu_paths_from} bytes"
+    settings["tune"] = config.tune
     for name in COLLECTIVES:
         offered = sorted(a.name for a in registry.algorithms(name).values() if a.cost)
         settings[f"the {name} algorithms to choose from"] = ", ".join(offered)

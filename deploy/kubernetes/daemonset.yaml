@@ -5,6 +5,7 @@ metadata:
   name: bpcm
 data:
   bpcm.toml: |
+    history = "/var/lib/bpcm/history.db"
     # rails = ["eth1", "eth2"]
 ---
 apiVersion: apps/v1

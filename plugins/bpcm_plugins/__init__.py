@@ -1,5 +1,5 @@
-"""BPCM's own algorithms. Importing a module registers what it defines."""
+"""BPCM's own algorithms and codecs. Importing a module registers what it defines."""
 
-from bpcm_plugins import chain, direct, dissemination, doubling, layered, ring, trees
+from bpcm_plugins import chain, codecs, direct, dissemination, doubling, layered, ring, trees
 
-__all__ = ["chain", "direct", "dissemination", "doubling", "layered", "ring", "trees"]
+__all__ = ["chain", "codecs", "direct", "dissemination", "doubling", "layered", "ring", "trees"]

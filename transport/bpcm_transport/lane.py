@@ -9,7 +9,7 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import move_bytes
 from bpcm_transport.native.structs import Atomic, Struct
 
-HEADER_BYTES = 56
+HEADER_BYTES = 64
 #: A lane cuts payloads only at multiples of this, so that no element is ever split.
 GRAIN = 64
 #: What `Lane.send` returns when it can take nothing now.

@@ -85,8 +85,11 @@ def _zero(builder: Any, _: Any, args: list[Any]) -> None:
     cgutils.memset(builder, pointer(builder, args[0], I8), args[1], 0)
 
 
-def _stack_words(builder: Any, kinds: Any, _: list[Any]) -> Any:
-    return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, 32)), I64)
+def _stack(count: int) -> Emit:
+    def emit(builder: Any, kinds: Any, _: list[Any]) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, count)), I64)
+
+    return emit
 
 
 #: invoke(function, *words): call a `callback` by its address.
@@ -102,4 +105,6 @@ move_bytes: Callable[[int, int, int], None] = primitive(types.none, _move)
 #: zero_bytes(address, nbytes)
 zero_bytes: Callable[[int, int], None] = primitive(types.none, _zero)
 #: The address of 32 words in the calling function's frame.
-stack_words: Callable[[], int] = primitive(types.int64, _stack_words)
+stack_words: Callable[[], int] = primitive(types.int64, _stack(32))
+#: The same, of 4 KiB.
+stack_page: Callable[[], int] = primitive(types.int64, _stack(512))

@@ -247,7 +247,7 @@ def _operator(function: Any, arguments: tuple[Any, ...], result: Any, emit: Emit
 def _item(builder: Any, kinds: Any, args: list[Any]) -> Any:
     target = kinds[0].target
     address = builder.add(args[0], builder.mul(args[1], I64(getattr(target, "SIZE", WORD))))
-    return builder.load(pointer(builder, address, I64)) if target is int else address
+    return builder.load(pointer(builder, address, I64), align=1) if target is int else address
 
 
 def _set_word(builder: Any, _: Any, args: list[Any]) -> None:

@@ -61,6 +61,8 @@ class Packet(Struct):
     path: int
     #: The fragment's number; negative if it carries none.
     number: int
+    #: The size of the payload with its zeros, if they were left out; else 0.
+    plain_bytes: int
     urgent: int  # asks to be acknowledged at once
     #: Bytes that the sender has given to this path, up to and with this packet.
     offset: int
@@ -147,6 +149,7 @@ class Fragment(Struct):
 
     payload: int
     nbytes: int
+    plain_bytes: int
     copied: int
     on_device: int
     #: The path that it was last given to; -1 if that has failed.
@@ -215,3 +218,6 @@ class Network(Transport):
     troubled: Array[int]
     #: What is sent to measure a path that gets no fragments.
     padding: int
+    skips_zeros: int
+    #: Room for one fragment with its zeros put back.
+    unpacked: int

@@ -19,6 +19,7 @@ from bpcm_transport.network.layout import (
     StripedLane,
 )
 from bpcm_transport.network.sending import list_for_tending, release
+from bpcm_transport.network.zeros import unpack
 
 #: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
 ACK_DELAY = 5 * MILLISECOND
@@ -54,6 +55,10 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         path.ack_at = time
     if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= LARGEST_FRAGMENT:
         _owe_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
+        if packet.plain_bytes:
+            if not unpack(network.unpacked, packet.plain_bytes, payload, nbytes):
+                return 0
+            payload, nbytes, loan = network.unpacked, packet.plain_bytes, 0
         _take(lane, packet.number, head + size_of(Packet), payload, nbytes, view(Loan, loan))
     return 0
 

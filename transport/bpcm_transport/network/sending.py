@@ -18,6 +18,7 @@ from bpcm_transport.network.forecast import (
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
     FRAGMENT_HEAD_BYTES,
+    LARGEST_FRAGMENT,
     WINDOW_BYTES,
     WINDOW_FRAGMENTS,
     Fragment,
@@ -26,6 +27,7 @@ from bpcm_transport.network.layout import (
     StripedLane,
 )
 from bpcm_transport.network.pacing import charge, pause_of, resume_by
+from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
@@ -48,25 +50,35 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
         return FULL
     if nbytes >= TIMED_FROM and is_full(lane.paths[index], time):
         return FULL
-    nbytes = fragment_bytes(lane, lane.paths[index], nbytes)
-
     fragment = fragment_at(lane, lane.sent)
     move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    fragment.payload, fragment.nbytes, fragment.resent = payload, nbytes, False
-    fragment.on_device = lane.from_device
-    fragment.copied = nbytes <= COPY_UP_TO and not lane.from_device
-    if fragment.copied:
-        fragment.payload = malloc(nbytes)
-        move_bytes(fragment.payload, payload, nbytes)
+    _fill(lane, fragment, payload, nbytes, fragment_bytes(lane, lane.paths[index], nbytes))
+    in_bulk, nbytes = nbytes >= TIMED_FROM, fragment.plain_bytes or fragment.nbytes
     lane.sent += 1
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
-    transmit(lane, index, lane.sent - 1, nbytes >= TIMED_FROM or not fragment.copied, time)
-    charge(lane.paths[index], nbytes, time)
+    transmit(lane, index, lane.sent - 1, in_bulk or not fragment.copied, time)
+    charge(lane.paths[index], fragment.nbytes, time)
     other = lane.sent % lane.path_count
     if other != index:
-        _measure_if_unused(lane, other, nbytes >= TIMED_FROM, time)
+        _measure_if_unused(lane, other, in_bulk, time)
     return nbytes
+
+
+@compiled
+def _fill(lane: StripedLane, fragment: Fragment, payload: int, nbytes: int, room: int) -> None:
+    fragment.payload, fragment.nbytes, fragment.plain_bytes = payload, room, 0
+    fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
+    nbytes = min(nbytes, LARGEST_FRAGMENT)
+    if lane.from_device:
+        return
+    if nbytes > COPY_UP_TO and lane.network.skips_zeros and pays(lane, payload, nbytes):
+        room = min(room, LARGEST_FRAGMENT - LARGEST_MAP)
+        fragment.payload, fragment.copied = malloc(room + LARGEST_MAP), True
+        fragment.nbytes, fragment.plain_bytes = pack(fragment.payload, room, payload, nbytes)
+    elif room <= COPY_UP_TO:
+        fragment.payload, fragment.copied = malloc(room), True
+        move_bytes(fragment.payload, payload, room)
 
 
 @compiled
@@ -99,6 +111,7 @@ def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int
         note_sent(path, head_bytes + nbytes, time)
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
     packet.number, packet.urgent = number, urgent
+    packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
     packet.offset, packet.sent_at = path.sent, time
     packet.delivered, packet.landed = lane.delivered, path.received
     watch = path.stopwatch
@@ -144,7 +157,7 @@ def release(lane: StripedLane) -> None:
             return
         if fragment.copied:
             free(fragment.payload)
-        lane.undelivered_bytes -= fragment.nbytes
+        lane.undelivered_bytes -= fragment.plain_bytes or fragment.nbytes
         lane.released += 1
 
 

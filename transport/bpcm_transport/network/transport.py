@@ -13,6 +13,7 @@ from bpcm_transport.native.system import MILLISECOND
 from bpcm_transport.network import forecast, receiving, sending, tending
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
+    LARGEST_FRAGMENT,
     WINDOW_FRAGMENTS,
     Network,
     Path,
@@ -75,7 +76,7 @@ class PathReport(NamedTuple):
 
 
 class Striping:
-    def __init__(self, job: int, rank: int, size: int) -> None:
+    def __init__(self, job: int, rank: int, size: int, skips_zeros: bool) -> None:
         self.rails: dict[str, RailDriver] = {}
         self.lanes: dict[int, StripedLane] = {}
         self.routes: dict[int, list[Route]] = {}
@@ -94,6 +95,8 @@ class Striping:
             lanes=Array.new(int, size),
             troubled=Array.over(int, self._troubled),
             padding=Array.new(int, forecast.SMALLEST_FRAGMENT // 8),
+            skips_zeros=skips_zeros,
+            unpacked=Array.new(int, LARGEST_FRAGMENT // 8),
         )
         self._send = callback(sending.send)
         self._add_lane = entry_point(tending.add_lane)

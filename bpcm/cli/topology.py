@@ -1,0 +1,109 @@
+"""`bpcm topology`, and the placement that `bpcm run` applies."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Annotated
+
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
+from typer import Option
+
+from bpcm.cli.options import AsJson
+from bpcm.cli.view import add_row, printable, table
+from bpcm.config import load_config
+from bpcm.daemon.rails import spare_rails
+from bpcm.errors import ArgumentError
+from bpcm.topology.machine import Device, Distance, Machine, read_machine
+from bpcm.topology.placement import Place, best_ring, places, visible_gpus
+
+_WAYS = {
+    Distance.SWITCH: "switch",
+    Distance.HOST_BRIDGE: "bridge",
+    Distance.SOCKET: "socket",
+    Distance.MACHINE: "across",
+}
+
+
+def topology(
+    gpus: Annotated[int | None, Option("--gpus", "-n", min=1, help="Recommend this many.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw this node's cores, GPUs and NICs, and say where ranks should go."""
+    show(read_machine(), gpus, as_json)
+
+
+def show(machine: Machine, count: int | None, as_json: bool) -> None:
+    if count and count > len(machine.gpus):
+        raise ArgumentError(
+            f"this node has {len(machine.gpus)} GPUs, not {count}. {machine.problem}"
+        )
+    ring = best_ring(machine.gpus, count or len(machine.gpus)) if machine.gpus else ()
+    chosen = _places(machine, list(ring))
+    if as_json:
+        found = {kind: [vars(d) for d in getattr(machine, kind)] for kind in ("gpus", "nics")}
+        ranks = [{"gpu": gpu.index, "cores": cores, "rails": rails} for gpu, cores, rails in chosen]
+        return print(json.dumps({"numa_nodes": machine.numa_nodes} | found | {"ranks": ranks}))
+    console = Console(highlight=False)
+    console.print(_tree(machine))
+    if len(machine.gpus) > 1:
+        links = table("", *(f"GPU {gpu.index}" for gpu in machine.gpus))
+        for gpu in machine.gpus:
+            add_row(links, f"GPU {gpu.index}", *(_way(gpu, other) for other in machine.gpus))
+        console.print("", links)
+    ranks_table = table("Rank", "GPU", "Cores", "Rails")
+    for rank, (gpu, cores, rails) in enumerate(chosen):
+        add_row(ranks_table, rank, gpu.index, _spans(cores) or "any", ", ".join(rails) or "all")
+    return console.print("", ranks_table if chosen else Text(machine.problem or "There is no GPU."))
+
+
+def placement(
+    machine: Machine, ranks: int, variables: Mapping[str, str]
+) -> list[tuple[dict[str, str], list[int]]]:
+    """Each rank's variables and cores. Rank r is taken to use the GPU that CUDA numbers r."""
+    named, shared = variables.get("CUDA_VISIBLE_DEVICES"), {}
+    gpus = machine.gpus if named is None else visible_gpus(machine, named)
+    if not 1 < ranks <= len(gpus):
+        return [({}, [])] * ranks
+    if named is None:
+        ring = best_ring(gpus, ranks)
+        gpus = [*ring, *(gpu for gpu in gpus if gpu not in ring)]  # a rank may use several
+        order = ",".join(str(gpu.index) for gpu in gpus)
+        shared = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": order}
+    return [
+        (shared | ({"BPCM_NEAR_RAILS": ",".join(rails)} if rails else {}), cores)
+        for _, cores, rails in _places(machine, gpus[:ranks])
+    ]
+
+
+def _places(machine: Machine, ring: list[Device]) -> list[Place]:
+    rails = load_config().rails or [rail.name for rail in spare_rails("")] if ring else []
+    return places(machine, ring, rails, os.sched_getaffinity(0))
+
+
+def _tree(machine: Machine) -> Tree:
+    root, devices = Tree("", hide_root=True), machine.gpus + machine.nics
+    for numa in sorted({*machine.numa_nodes, *(device.numa for device in devices)}):
+        node = root.add(f"NUMA node {numa}: cores {_spans(machine.numa_nodes.get(numa, []))}")
+        branches: dict[tuple[str, ...], Tree] = {}
+        for device in sorted((d for d in devices if d.numa == numa), key=lambda d: d.path):
+            if (bridge := device.path[:1]) not in branches:
+                branches[bridge] = node.add(f"Host bridge {bridge[0]}")
+            if len(device.path) > 3 and device.path[:2] not in branches:
+                branches[device.path[:2]] = branches[bridge].add(f"PCIe switch {device.path[2]}")
+            kind = f"GPU {device.index}:" if device.index >= 0 else "NIC"
+            label = f"{kind} {device.name}, {device.path[-1]}, {device.speed:.0f} GB/s"
+            branches.get(device.path[:2], branches[bridge]).add(Text(printable(label)))
+    return root
+
+
+def _way(gpu: Device, other: Device) -> str:
+    if gpu is other:
+        return ""
+    return f"NV x{links}" if (links := gpu.nvlinks_to(other)) else _WAYS[gpu.distance(other)]
+
+
+def _spans(cores: list[int]) -> str:
+    starts, ends = ([c for c in cores if c + step not in cores] for step in (-1, 1))
+    return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(starts, ends, strict=True))

@@ -1,0 +1,143 @@
+"""A node's GPUs and NICs, from sysfs and NVML, and what joins any two of them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from bpcm.topology.sysfs import SYSFS, cores_in, read
+
+#: GB/s each way, of one NVLink and of a PCIe link that says nothing of itself.
+NVLINK_SPEED, USUAL_PCIE_SPEED = 25.0, 16.0
+MOST_NVLINKS = 36
+SWITCH = "NVSwitch"
+
+
+class Distance(IntEnum):
+    SWITCH = 0
+    HOST_BRIDGE = 1
+    SOCKET = 2
+    MACHINE = 3
+
+
+#: What is left of a PCIe link's speed between two devices. Only the order of these matters much.
+_PENALTY = {
+    Distance.SWITCH: 1,
+    Distance.HOST_BRIDGE: 0.7,
+    Distance.SOCKET: 0.6,
+    Distance.MACHINE: 0.4,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    name: str
+    #: From the host bridge down to its own PCI address.
+    path: tuple[str, ...]
+    numa: int
+    cores: tuple[int, ...]
+    #: GB/s of the narrowest link on that path.
+    speed: float
+    #: Of a GPU: its number in the order of the bus, and its NVLinks by where they lead.
+    index: int = -1
+    uuid: str = ""
+    nvlinks: Counter[str] = field(default_factory=Counter)
+
+    def distance(self, other: "Device") -> Distance:
+        if self.path[:2] == other.path[:2]:
+            return Distance.SWITCH
+        if self.numa != other.numa:
+            return Distance.MACHINE
+        return Distance.HOST_BRIDGE if self.path[0] == other.path[0] else Distance.SOCKET
+
+    def nvlinks_to(self, other: "Device") -> int:
+        return self.nvlinks[other.path[-1]] or min(self.nvlinks[SWITCH], other.nvlinks[SWITCH])
+
+    def speed_to(self, other: "Device") -> float:
+        by_pcie = min(self.speed, other.speed) * _PENALTY[self.distance(other)]
+        return self.nvlinks_to(other) * NVLINK_SPEED or by_pcie
+
+
+@dataclass(frozen=True)
+class Machine:
+    #: The cores of each NUMA node.
+    numa_nodes: dict[int, list[int]]
+    gpus: list[Device]
+    nics: list[Device]
+    #: Why it may have GPUs that are not listed.
+    problem: str = ""
+
+
+def read_machine(sysfs: Path = SYSFS, nvml: Any = None) -> Machine:
+    folders = sysfs.glob("devices/system/node/node[0-9]*")
+    nodes = {int(folder.name[4:]): cores_in(folder / "cpulist") for folder in folders}
+    nics = [
+        _device(link.parent.name, link.resolve())
+        for link in sorted(sysfs.glob("class/net/*/device"))
+        if _pci_path(link.resolve())
+    ]
+    gpus, problem = [], ""
+    if nvml or (sysfs / "module/nvidia").exists():
+        try:
+            if not nvml:
+                import pynvml as nvml  # type: ignore[no-redef]
+            gpus = list(_gpus(sysfs, nvml))
+        except ImportError:
+            problem = (
+                "GPUs are not shown without nvidia-ml-py, which the cu12 and cu13 extras bring"
+            )
+        except nvml.NVMLError as error:
+            problem = f"NVML cannot list the GPUs: {error}"
+    return Machine(dict(sorted(nodes.items())), gpus, nics, problem)
+
+
+def _gpus(sysfs: Path, nvml: Any) -> Iterator[Device]:
+    nvml.nvmlInit()
+    try:
+        handles = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
+        addresses = [_address(nvml.nvmlDeviceGetPciInfo(handle)) for handle in handles]
+        for index, (handle, address) in enumerate(zip(handles, addresses, strict=True)):
+            links: Counter[str] = Counter()
+            for link in range(MOST_NVLINKS):
+                with suppress(nvml.NVMLError):  # it has no such link
+                    if nvml.nvmlDeviceGetNvLinkState(handle, link):
+                        far = _address(nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))
+                        is_switch = nvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) == 2
+                        links[SWITCH if is_switch else far] += 1
+            folder = (sysfs / "bus/pci/devices" / address).resolve()
+            about = {"index": index, "uuid": nvml.nvmlDeviceGetUUID(handle), "nvlinks": links}
+            yield _device(nvml.nvmlDeviceGetName(handle), folder, **about)
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _address(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
+def _pci_path(folder: Path) -> list[Path]:
+    names = r"pci[0-9a-f]+:[0-9a-f]{2}|[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+    return [each for each in (*reversed(folder.parents), folder) if re.fullmatch(names, each.name)]
+
+
+def _device(name: str, folder: Path, **about: Any) -> Device:
+    path = _pci_path(folder)
+    speeds = []
+    for each in path:
+        # An idle link slows down, so its present speed says nothing.
+        rate, lanes = (
+            read(each / "max_link_speed").partition(" GT/s")[0],
+            read(each / "current_link_width"),
+        )
+        with suppress(ValueError):
+            speeds.append(float(rate) * int(lanes) / 8)
+    numa = max(int(read(path[-1] / "numa_node") or 0), 0)
+    cores, speed = (
+        cores_in(path[-1] / "local_cpulist"),
+        min(filter(None, speeds), default=USUAL_PCIE_SPEED),
+    )
+    return Device(name, tuple(each.name for each in path), numa, tuple(cores), speed, **about)

@@ -1,0 +1,108 @@
+"""Steps the optimizer on each bucket as it arrives, while later ones are still on their way."""
+
+import heapq
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from bpcm.errors import ArgumentError
+
+#: A parameter, and its averaged gradient in the bucket.
+Pair = tuple[Tensor, Tensor]
+
+
+def pairs_of(bucket: dist.GradBucket) -> list[Pair]:
+    """DDP lays a gradient out as its parameter is, which the bucket's own views ignore."""
+    pairs = zip(bucket.parameters(), bucket.gradients(), strict=True)
+    return [
+        (p, g.as_strided(p.shape, torch.empty_like(p, device="meta").stride())) for p, g in pairs
+    ]
+
+
+class Pipeline:
+    """The program's own `optimizer.step()` then steps only the parameters that are left."""
+
+    def __init__(self, ddp: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
+        if ddp.find_unused_parameters or ddp.static_graph:
+            raise ArgumentError(
+                "the optimizer cannot be pipelined with find_unused_parameters or static_graph: "
+                "a bucket does not tell which parameters had no gradient"
+            )
+        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "consolidate_state_dict"):
+            raise ArgumentError(f"{type(optimizer).__name__} cannot step one parameter at a time")
+        self._optimizer = optimizer
+        self._stepped: set[Tensor] = set()
+        self._all_parameters: list[list[Tensor]] = []
+        self._in_backward = False
+        self._as_left: object = None
+        self._samples: list[tuple[Tensor, Tensor]] = []
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+
+    def step(self, pairs: list[Pair]) -> None:
+        if any(parameter in self._stepped for parameter, _ in pairs):
+            raise ArgumentError(
+                "backward() has stepped the optimizer, and has been called again before "
+                "optimizer.step(); accumulate gradients under no_sync()"
+            )
+        if not self._stepped:
+            # DDP's own last callback, which writes the gradients, is not yet in the queue.
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(lambda: engine.queue_callback(self._note_state))
+        own_gradients = [parameter.grad for parameter, _ in pairs]
+        self._narrow({parameter for parameter, _ in pairs}, keep=True)
+        self._in_backward = True
+        try:
+            for parameter, gradient in pairs:
+                parameter.grad = gradient
+            self._optimizer.step()
+        finally:
+            self._in_backward = False
+            self._widen()
+            for (parameter, _), own in zip(pairs, own_gradients, strict=True):
+                parameter.grad = own
+        self._stepped.update(parameter for parameter, _ in pairs)
+
+    def _before_step(self, *_: object) -> None:
+        if self._in_backward or not self._stepped:
+            return
+        stepped, changed = self._stepped, self._state() != self._as_left
+        self._stepped = set()
+        changed |= not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in self._samples)
+        if changed or hasattr(self._optimizer, "found_inf"):
+            raise ArgumentError(
+                "gradients or learning rates were changed after backward(), which had already "
+                "stepped the optimizer; to clip or unscale them, register without the optimizer"
+            )
+        self._narrow(stepped, keep=False)
+
+    def _after_step(self, *_: object) -> None:
+        if not self._in_backward:
+            self._widen()
+
+    def _note_state(self) -> None:
+        self._as_left = self._state()
+        # Unscaling raises no version, but it changes every gradient, so a few small ones show it.
+        gradients = (p.grad for p in self._stepped if p.grad is not None)
+        self._samples = [(g, g.clone()) for g in heapq.nsmallest(3, gradients, key=torch.numel)]
+
+    def _state(self) -> object:
+        gradients = [(id(p.grad), p.grad._version) for p in self._stepped if p.grad is not None]
+        rates = (group.get("lr") for group in self._optimizer.param_groups)
+        return gradients, [rate._version if isinstance(rate, Tensor) else rate for rate in rates]
+
+    def _narrow(self, some: set[Tensor], keep: bool) -> None:
+        self._widen()  # the last step may have raised
+        for group in self._optimizer.param_groups:
+            self._all_parameters.append(group["params"])
+            group["params"] = [p for p in group["params"] if (p in some) == keep]
+
+    def _widen(self) -> None:
+        groups: Iterable[dict[str, Any]] = self._optimizer.param_groups
+        for group, parameters in zip(groups, self._all_parameters, strict=False):
+            group["params"] = parameters
+        self._all_parameters = []

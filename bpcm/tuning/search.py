@@ -1,0 +1,80 @@
+"""Looks for the quickest settings of one recurring operation, by trying them on real steps.
+
+It sees only figures that all ranks have agreed on, so all ranks take the same turns.
+"""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import NamedTuple
+
+from bpcm.tuning.choice import Tuned
+from bpcm.tuning.space import Evidence, Space
+
+#: Steps in which the rails' rates settle.
+WARM_UP = 6
+MOST_CANDIDATES, MOST_TRIALS = 16, 4
+#: A candidate must be this much quicker to win; one that is this much slower is not tried again.
+MARGIN, HOPELESS = 0.97, 1.2
+#: Once settled it measures this rarely. A lasting change by this factor starts the search again.
+WATCH_EVERY, CHANGE = 50, 1.25
+
+
+class Turn(NamedTuple):
+    settings: Tuned
+    #: How many steps to take with them; the last is measured.
+    steps: int = 1
+
+
+Search = Generator[Turn, Evidence, None]
+
+
+def search(
+    space: Space, best: Tuned, usual: float | None, settle: Callable[[Tuned, float], None]
+) -> Search:
+    """`usual` is the seconds that `best` took in an earlier job, if one has found it."""
+    evidence = yield Turn(best, WARM_UP)
+    while True:
+        if usual and (yield from _still_holds(best, usual, evidence)):
+            evidence = yield Turn(best, WATCH_EVERY)
+            continue
+        recent, tried = deque([evidence.seconds], maxlen=5), {best}
+        for _ in range(2):
+            recent.append((evidence := (yield Turn(best))).seconds)
+        while len(tried) <= MOST_CANDIDATES:
+            evidence = evidence._replace(seconds=statistics.median(recent))
+            untried = [each for each in space.neighbours(best, evidence) if each not in tried]
+            if not untried:
+                break
+            tried.add(untried[0])
+            if times := (yield from _contest(untried[0], best, recent)):
+                best, recent = untried[0], deque(times, maxlen=5)
+        settle(best, usual := statistics.median(recent))
+        evidence = yield Turn(best, WATCH_EVERY)
+
+
+def _contest(
+    candidate: Tuned, best: Tuned, recent: deque[float]
+) -> Generator[Turn, Evidence, list[float] | None]:
+    """The candidate's times, if it wins. The two take turns, so a slow spell hits both."""
+    times: list[float] = []
+    for trial in range(MOST_TRIALS):
+        times.append((yield Turn(candidate)).seconds)
+        if min(times) > statistics.median(recent) * (1 if trial else HOPELESS):
+            return None
+        recent.append((yield Turn(best)).seconds)
+    wins = statistics.median(times) < MARGIN * statistics.median(recent) and min(times) < min(
+        recent
+    )
+    return times if wins else None
+
+
+def _still_holds(best: Tuned, usual: float, evidence: Evidence) -> Generator[Turn, Evidence, bool]:
+    # A rail that is left out may have recovered, which nothing else would show.
+    if best.rails == "fast" and (yield Turn(best._replace(rails="all"))).seconds < evidence.seconds:
+        return False
+    for _ in range(3):
+        if usual / CHANGE < evidence.seconds < usual * CHANGE:
+            return True
+        evidence = yield Turn(best)
+    return False

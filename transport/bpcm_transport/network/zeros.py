@@ -1,0 +1,81 @@
+"""Leaves blocks of zeros out of a fragment, where that takes less time than sending them.
+
+A packed payload is the blocks that are not zero, and then a bit for every block: whether it is
+there. The receiver puts the zeros back, so the engine sees the same bytes either way.
+"""
+
+from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import WORD, move_bytes, stack_page, zero_bytes
+from bpcm_transport.native.structs import words
+from bpcm_transport.network.layout import LARGEST_FRAGMENT, StripedLane
+
+BITS = 64
+LARGEST_MAP = LARGEST_FRAGMENT // GRAIN // BITS * WORD
+SAMPLES = 16
+#: Nanoseconds to pack and unpack a byte.
+COST = 0.15
+#: A smaller saving is not worth a copy, however slow the rails.
+LEAST_SAVING = 0.1
+
+
+@compiled
+def pays(lane: StripedLane, payload: int, nbytes: int) -> bool:
+    """By a few samples, which is all that dense data is charged."""
+    blocks, zeros, rate = nbytes // GRAIN, 0, 0.0
+    for sample in range(SAMPLES):
+        # Steps of the golden ratio fall in with no row length.
+        block = (sample * 40503 & 0xFFFF) * blocks >> 16
+        zeros += _is_zero(payload + block * GRAIN)
+    for index in range(lane.path_count):
+        path = lane.paths[index]
+        rate += min(path.forecast.rate, path.rail.limit or path.forecast.rate) * (path.up != 0)
+    return zeros / SAMPLES > max(COST * rate, LEAST_SAVING)
+
+
+@compiled
+def pack(packed: int, room: int, payload: int, nbytes: int) -> tuple[int, int]:
+    """Until `room` is used; there must be LARGEST_MAP more. Gives the bytes written and read."""
+    present, written, block = stack_page(), 0, 0
+    bits = words(present)
+    zero_bytes(present, LARGEST_MAP)
+    while block < nbytes // GRAIN and written + GRAIN <= room:
+        if not _is_zero(payload + block * GRAIN):
+            move_bytes(packed + written, payload + block * GRAIN, GRAIN)
+            bits[block // BITS] |= 1 << block % BITS
+            written += GRAIN
+        block += 1
+    move_bytes(packed + written, present, _map_bytes(block))
+    return written + _map_bytes(block), block * GRAIN
+
+
+@compiled
+def unpack(plain: int, plain_bytes: int, packed: int, nbytes: int) -> bool:
+    """False if the sizes do not fit together."""
+    blocks, read, present = plain_bytes // GRAIN, 0, stack_page()
+    end = nbytes - _map_bytes(blocks)
+    if not 0 < plain_bytes <= LARGEST_FRAGMENT or plain_bytes % GRAIN or end < 0:
+        return False
+    move_bytes(present, packed + end, nbytes - end)
+    for block in range(blocks):
+        if not words(present)[block // BITS] >> block % BITS & 1:
+            zero_bytes(plain + block * GRAIN, GRAIN)
+        elif read + GRAIN <= end:
+            move_bytes(plain + block * GRAIN, packed + read, GRAIN)
+            read += GRAIN
+        else:
+            return False
+    return read == end
+
+
+@compiled
+def _is_zero(block: int) -> bool:
+    any_bits = 0
+    for index in range(GRAIN // WORD):
+        any_bits |= words(block)[index]
+    return any_bits == 0
+
+
+@compiled
+def _map_bytes(blocks: int) -> int:
+    return (blocks + BITS - 1) // BITS * WORD
