@@ -1,4 +1,6 @@
-"""Prints results as Markdown tables."""
+"""Prints results as Markdown tables, and draws them."""
+
+from testbed.ranks import ROOT
 
 
 def slowest(times_by_rank):
@@ -27,3 +29,17 @@ def row(*cells):
     print(
         "|", " | ".join(duration(c) if isinstance(c, float) else c for c in cells), "|", flush=True
     )
+
+
+def plot(x_label, y_label, rows=1, columns=1):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3 + 3.2 * columns, 1 + 2.8 * rows), layout="constrained")
+    figure.supxlabel(x_label)
+    figure.supylabel(y_label)
+    return figure, figure.subplots(rows, columns, sharex=True, sharey=True)
+
+
+def save(figure, name):
+    (ROOT / "docs/plots").mkdir(exist_ok=True)
+    figure.savefig(ROOT / f"docs/plots/{name}.png", dpi=90)

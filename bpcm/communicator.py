@@ -203,11 +203,11 @@ class Communicator:
         )
 
     def with_rules(self, *rules: Mapping[str, object]) -> "Communicator":
-        """The same ranks, with these rules ahead of the configuration's. All call this together."""
+        """The same ranks, untuned, with these rules before the configuration's. All call this."""
         given = read_rules(rules)
         load_algorithms(Config(rule=given))
         other = self.subgroup(range(self.size), f"rules {next(self._splits)}", self._timeout)
-        other._group.rules = given + self._group.rules
+        other._group.rules, other._group.is_tuned = given + self._group.rules, False
         return other
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:

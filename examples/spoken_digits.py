@@ -58,9 +58,11 @@ def load(folder: Path) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-def train(folder: Path, method: str, k: int, epochs: int, seed: int) -> list[tuple[float, float]]:
+def train(
+    data: list[tuple[Tensor, Tensor]], method: str, k: int, epochs: int, seed: int
+) -> list[tuple[float, float]]:
     """After each epoch: the seconds of training so far, and the test accuracy."""
-    (spectra, digits), test = load(folder)
+    (spectra, digits), test = data
     torch.manual_seed(seed)
     model = trained = Recogniser()
     if method == "ddp":
@@ -108,9 +110,10 @@ def main() -> None:
     options = parser.parse_args()
     dist.init_process_group("gloo")
     try:
-        train(options.data, options.method, options.k, options.epochs, options.seed)
+        data = load(options.data)
     except (OSError, EOFError, wave.Error) as error:
-        parser.error(f"cannot read the recordings: {error or 'a file is cut short'}")
+        parser.error(f"cannot read the recordings: {str(error) or 'a file is cut short'}")
+    train(data, options.method, options.k, options.epochs, options.seed)
     dist.destroy_process_group()
 
 

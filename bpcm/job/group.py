@@ -57,7 +57,7 @@ class Group:
         self.rank, self.size = ranks.index(job.rank), len(ranks)
         self.layout = Layout.of([job.layout.node_of[rank] for rank in ranks])
         self.local_ranks = self.layout.nodes[self.layout.node_of[self.rank]]
-        self.rules = job.config.rule
+        self.rules, self.is_tuned = job.config.rule, job.config.tune != "off"
         self.call = functools.lru_cache(1024)(self.prepare)
         self._program = functools.lru_cache(64)(self._record)
         self._plan = functools.lru_cache(64)(compile_plan)
@@ -107,7 +107,7 @@ class Group:
             _set_device(call, choice, gpu)
         elif device:
             call.mirror = device.state
-        if job.config.tune != "off" and is_worth_tuning(collective, self.layout, nbytes):
+        if self.is_tuned and is_worth_tuning(collective, self.layout, nbytes):
             call.timed, call.request = True, request
         return call
 

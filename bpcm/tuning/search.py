@@ -13,9 +13,11 @@ from bpcm.tuning.space import Evidence, Space
 
 #: Steps in which the rails' rates settle.
 WARM_UP = 6
-MOST_CANDIDATES, MOST_TRIALS = 16, 4
-#: A candidate must be this much quicker to win; one that is this much slower is not tried again.
-MARGIN, HOPELESS = 0.97, 1.2
+MOST_CANDIDATES, MOST_TRIALS = 20, 10
+#: A candidate wins a trial if it is this much quicker; one this much slower is not tried again.
+MARGIN, HOPELESS = 0.98, 1.25
+#: Trials won, less trials lost.
+LEAD_TO_WIN, LEAD_TO_LOSE = 4, -2
 #: Once settled it measures this rarely. A lasting change by this factor starts the search again.
 WATCH_EVERY, CHANGE = 50, 1.25
 
@@ -58,15 +60,14 @@ def _contest(
 ) -> Generator[Turn, Evidence, list[float] | None]:
     """The candidate's times, if it wins. The two take turns, so a slow spell hits both."""
     times: list[float] = []
-    for trial in range(MOST_TRIALS):
+    lead = 0
+    while len(times) < MOST_TRIALS and LEAD_TO_LOSE < lead < LEAD_TO_WIN:
         times.append((yield Turn(candidate)).seconds)
-        if min(times) > statistics.median(recent) * (1 if trial else HOPELESS):
+        if min(times) > HOPELESS * statistics.median(recent):
             return None
         recent.append((yield Turn(best)).seconds)
-    wins = statistics.median(times) < MARGIN * statistics.median(recent) and min(times) < min(
-        recent
-    )
-    return times if wins else None
+        lead += 1 if times[-1] < MARGIN * recent[-1] else -1
+    return times if lead > 1 else None
 
 
 def _still_holds(best: Tuned, usual: float, evidence: Evidence) -> Generator[Turn, Evidence, bool]:

@@ -15,8 +15,8 @@ WINDOWS = range(2, 257)
 TOLERANCE = 0.1
 #: Leaving a rail out can pay by more than it carries, if it loses packets.
 MOST_RATE_LEFT_OUT = 0.2
-#: Data for this long must be in flight, to cover the rails' queues there and back.
-ROUND_TRIP = 4e-3
+#: Data for this long must be in flight, to keep the rails busy.
+ROUND_TRIP = 1e-3
 
 
 def is_worth_tuning(collective: Collective, layout: Layout, nbytes: int) -> bool:
@@ -72,13 +72,15 @@ class Space:
                 yield best._replace(rails="near")
             if evidence.slowest_rail < MOST_RATE_LEFT_OUT:
                 yield best._replace(rails="fast")
-        yield from (best._replace(algorithm=name) for name in self.algorithms)
-        for factor in (4, 1 / 4, 2, 1 / 2) if self.largest_segment else ():
+        most_slices = max(self.nbytes // w.size // best.segment, 1)
+        window = min(best.window, most_slices)
+        for factor in (1 / 4, 1 / 2, 4):
+            if min(window, window * factor) < most_slices:
+                yield best._replace(window=int(window * factor))
+        for factor in (1 / 4, 4, 1 / 2, 2) if self.largest_segment else ():
             if min(best.segment, best.segment * factor) < self.nbytes / w.size:
                 yield best._replace(segment=int(best.segment * factor) // KIB * KIB)
-        for factor in (1 / 4, 4, 1 / 2):
-            if min(best.window, best.window * factor) * best.segment < self.nbytes / w.size:
-                yield best._replace(window=int(best.window * factor))
+        yield from (best._replace(algorithm=name) for name in self.algorithms)
 
     def _extra(self, tuned: Tuned, evidence: Evidence) -> float:
         """The part of the time that goes on messages' overhead and on an empty pipeline."""

@@ -42,6 +42,8 @@ class Rail(Struct):
     arrive: int
     network: int
     bit: int
+    #: While this is 0 it reads no payload, whether that has landed or not.
+    borrowing: int
     #: The most bytes a nanosecond that this rank may send on it; 0 for no limit.
     limit: float
     #: Until when the limit holds the next fragment back, and when its paths will have drained.
@@ -154,8 +156,9 @@ class Fragment(Struct):
     on_device: int
     #: The path that it was last given to; -1 if that has failed.
     path: int
-    #: If the path borrowed the payload: the path's `sent` just after; else 0.
-    borrowed_until: int
+    #: The path's `sent` just after, and whether it borrowed the payload.
+    sent_until: int
+    borrowed: int
     resent: int
 
 
@@ -190,6 +193,9 @@ class StripedLane(Lane):
     #: Since when it has wanted an answer and had none on any path; else 0.
     unanswered_since: Atomic
     next_query_at: int
+    #: The latest moment that the peer's acknowledgements speak of.
+    word_at: int
+    next_hedge_at: int
     #: Fragments that came before their turn, by number.
     early: Array[int]
     early_count: int

@@ -49,6 +49,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     if path.landed < packet.landed <= path.sent:
         note_landing(path, packet)
         note_answer(lane, path, time)
+        lane.word_at = max(lane.word_at, packet.landed_at)
     lane.acknowledged = max(lane.acknowledged, min(packet.delivered, lane.sent))
     release(lane)
     if packet.urgent:

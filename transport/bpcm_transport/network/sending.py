@@ -130,7 +130,7 @@ def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
         fragment.path = index
-        fragment.borrowed_until = path.sent if outcome == Sent.BORROWED else 0
+        fragment.sent_until, fragment.borrowed = path.sent, outcome == Sent.BORROWED
     list_for_tending(lane)
 
 
@@ -152,8 +152,8 @@ def release(lane: StripedLane) -> None:
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
         # If it was the first copy that got through, the second may still be waiting to be read.
-        second_copy = fragment.resent and fragment.path >= 0
-        if second_copy and lane.paths[fragment.path].landed < fragment.borrowed_until:
+        second_copy = fragment.resent and fragment.path >= 0 and fragment.borrowed
+        if second_copy and lane.paths[fragment.path].landed < fragment.sent_until:
             return
         if fragment.copied:
             free(fragment.payload)

@@ -5,6 +5,7 @@ from bpcm_transport.native.primitives import compare_and_swap, invoke
 from bpcm_transport.native.structs import view
 from bpcm_transport.native.system import FOREVER, free, now
 from bpcm_transport.network.failover import disconnect, watch_paths
+from bpcm_transport.network.hedging import hedge
 from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Rail, StripedLane
 from bpcm_transport.network.receiving import deliver_early
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, list_for_tending, release, transmit
@@ -77,7 +78,7 @@ def _tend_listed(network: Network) -> bool:
         following, released = lane.next_listed, lane.released
         if lane.early_count:
             moved |= deliver_early(lane)
-        due = watch_paths(lane, time)
+        due = min(watch_paths(lane, time), hedge(lane, time))
         for index in range(lane.path_count):
             path = lane.paths[index]
             if path.ack_at and time >= path.ack_at:

@@ -67,9 +67,8 @@ LANDING_BYTES = Landing.SIZE + FRAGMENT_HEAD_BYTES
 
 class UcxRail(Rail):
     worker: int
-    #: The worker that endpoints belong to, and how many of its requests are unfinished.
+    #: The worker that endpoints belong to. `borrowing` counts its unfinished requests.
     sender: int
-    requests: int
     on_sent: int
     on_error: int
     on_fetched: int
@@ -142,7 +141,7 @@ def send(
 def poll(address: int) -> int:
     rail = view(UcxRail, address)
     events = _worker_progress(rail.worker)
-    if rail.requests and rail.sender != rail.worker:
+    if rail.borrowing and rail.sender != rail.worker:
         events += _worker_progress(rail.sender)
     return events
 
@@ -157,7 +156,7 @@ def arm(address: int) -> int:
 
 
 def on_sent(request: int, status: int, address: int) -> int:
-    view(UcxRail, address).requests -= 1
+    view(UcxRail, address).borrowing -= 1
     _request_free(request)
     return 0
 
@@ -251,6 +250,6 @@ def _params(memory: int, fields: int, flags: int, callback: int, user_data: int)
 @compiled
 def _outcome(rail: UcxRail, returned: int) -> int:
     if returned > 0:
-        rail.requests += 1
+        rail.borrowing += 1
         return Sent.BORROWED.value
     return Sent.BROKEN.value if returned else Sent.COPIED.value

@@ -1,0 +1,67 @@
+"""Sends a fragment again on a path with nothing to do, if its own path is holding it up.
+
+No forecast foresees a policer running out of tokens, or a lost packet. The receiver takes whichever
+copy comes first.
+"""
+
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.system import FOREVER, MICROSECOND
+from bpcm_transport.network.forecast import QUANTUM, QUEUE, TIMED_FROM, quickest_path
+from bpcm_transport.network.layout import Fragment, Path, StripedLane
+from bpcm_transport.network.pacing import charge, pause_of
+from bpcm_transport.network.sending import ACKNOWLEDGEMENT, fragment_at, transmit
+
+#: A fragment is late after this much more than was forecast.
+LATE = 1000 * MICROSECOND
+INTERVAL = 250 * MICROSECOND
+
+
+@compiled
+def hedge(lane: StripedLane, time: int) -> int:
+    """When to call again."""
+    if lane.paths_up < 2 or lane.acknowledged == lane.sent:
+        return time + FOREVER
+    # Only of the first is it known that the peer lacks it, as acknowledgements queue too.
+    first = fragment_at(lane, lane.acknowledged)
+    if first.path < 0 or first.resent or first.nbytes < TIMED_FROM:
+        return time + FOREVER
+    if time < lane.next_hedge_at:
+        return lane.next_hedge_at
+    slow, due = first.path, _due(lane.paths[first.path], first)
+    if lane.paths[slow].landed >= first.sent_until:
+        return time + FOREVER
+    lane.next_hedge_at = time + INTERVAL
+    if lane.word_at > due + LATE or due > time + 2 * QUEUE:
+        _copy_from(lane, slow, time)
+    elif time > due + LATE:
+        index = quickest_path(lane, 0, time)
+        if lane.paths[index].sent == lane.paths[index].landed:
+            transmit(lane, index, ACKNOWLEDGEMENT, True, time)  # does the peer still lack it?
+    # Where the peer is silent on all paths, looking ever more rarely lets the thread sleep.
+    return max(due + LATE, time + INTERVAL + (time - lane.heard_at) // 4)
+
+
+@compiled
+def _copy_from(lane: StripedLane, slow: int, time: int) -> None:
+    path = lane.paths[slow]
+    for number in range(lane.acknowledged, lane.sent):
+        fragment = fragment_at(lane, number)
+        if fragment.path != slow or fragment.resent:
+            continue
+        index = quickest_path(lane, fragment.nbytes, time)
+        other = lane.paths[index]
+        # Only one copy's use of the payload can be kept track of.
+        if index == slow or (fragment.borrowed and path.rail.borrowing):
+            return
+        if other.rail.bit & lane.shunned_rails or pause_of(other.rail, True, time):
+            return
+        if other.forecast.free_at > time + QUANTUM:
+            return
+        fragment.resent = True
+        transmit(lane, index, number, True, time)
+        charge(other, fragment.nbytes, time)
+
+
+@compiled
+def _due(path: Path, fragment: Fragment) -> int:
+    return path.forecast.free_at - int((path.sent - fragment.sent_until) / path.forecast.rate)
