@@ -139,6 +139,11 @@ class Cluster:
                 *(f"address add {address} dev {link}" for link, address in addresses.items()),
                 *(f"link set {link} up" for link in ("lo", *addresses)),
                 "route add default dev mgmt",
+                # Linux's usual choice, whatever this machine's is.
+                *(
+                    f"route change 10.201.{r}.0/24 dev {rail} congctl cubic"
+                    for r, rail in enumerate(() if self._one_subnet else self.rails)
+                ),
             )
         for rail, mbit in zip(self.rails, self._rates, strict=True):
             if mbit:

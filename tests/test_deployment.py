@@ -32,6 +32,7 @@ def test_doctor_finds_each_fault_between_nodes(cluster, tmp_path):
     with Daemon(net.hosts[0], config) as daemon, Daemon(net.hosts[1], f'{config}node = "b"'):
         done = call(*net.hosts[0].prefix, *BPCM, "doctor", "--json", "--socket", daemon.socket)
     found = {result.pop("subject"): result for result in json.loads(done.stdout)}
+    found.pop("TCP", None)  # it depends on this machine's kernel
     assert {subject: r["finding"] for subject, r in found.items() if r["level"] != "ok"} == {
         "rail1 to b": "10.201.1.2 does not answer",
         "rail2 to b": "the MTU is 9000 here and 1500 there",

@@ -57,7 +57,7 @@ def steps(networks, start=START, usual=None, seed=0):
 def test_the_search_finds_the_best_and_a_second_job_starts_there(best, seed):
     seconds = network(*best)
     taken = steps([seconds], seed=seed)
-    found = max(taken[150:], key=taken[150:].count)
+    found = max(taken[200:], key=taken[200:].count)
     assert seconds(found) == 0.05
     assert steps([seconds], found, 0.05, seed).count(found) > 290
 
@@ -100,7 +100,7 @@ def test_the_next_job_starts_tuned_and_damage_is_set_aside():
         def job(calls):
             return run(tuned_sums, "ab", calls, {"socket": daemon.socket})[1][1]
 
-        learnt = [settings for settings, settled in job(170) if settled]
+        learnt = [settings for settings, settled in job(210) if settled]
         [(settings, settled)] = job(1)
         assert settled
         assert settings in learnt

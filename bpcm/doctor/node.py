@@ -11,10 +11,11 @@ from bpcm.daemon import protocol, rails
 from bpcm.daemon.client import ask_daemon
 from bpcm.daemon.reports import RailStatus
 from bpcm.doctor import Result
-from bpcm.topology.sysfs import SYSFS
+from bpcm.topology.sysfs import SYSFS, read
 from bpcm_transport.ucx import verbs
 
 JUMBO_MTU = 4000
+_CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 _INSTALL = "Install BPCM with its cu12 or cu13 extra, whichever matches torch's CUDA."
 
 
@@ -29,6 +30,9 @@ def check_node(config: Config, found: list[RailStatus], sysfs: Path = SYSFS) -> 
     uses_rdma = bool(with_verbs and config.rdma)
     folder = verbs.rdma_ucx(config.ucx) if uses_rdma else None
     yield _rdma(config, with_verbs, folder)
+    if len(with_verbs) * uses_rdma < len(found) and read(_CONGESTION_CONTROL).startswith("bbr"):
+        fix = "Run `sysctl net.ipv4.tcp_congestion_control=cubic`, or give routes `congctl cubic`."
+        yield Result("warning", "TCP", "BBR, the default here, can halve a fast rail", fix)
     if problem := verbs.memlock_problem():
         finding, _, fix = problem.partition(". ")
         yield Result("problem", "memlock", finding, fix) if uses_rdma else _unneeded("memlock")

@@ -4,7 +4,7 @@ It sees only figures that all ranks have agreed on, so all ranks take the same t
 """
 
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from bpcm.tuning.space import Evidence, Space
 
 #: Steps in which the rails' rates settle.
 WARM_UP = 6
-MOST_CANDIDATES, MOST_TRIALS = 20, 10
+MOST_STEPS, MOST_TRIALS, CONTESTS = 170, 10, 2
 #: A candidate wins a trial if it is this much quicker; one this much slower is not tried again.
-MARGIN, HOPELESS = 0.98, 1.25
+MARGIN, HOPELESS = 0.98, 1.4
 #: Trials won, less trials lost.
 LEAD_TO_WIN, LEAD_TO_LOSE = 4, -2
 #: Once settled it measures this rarely. A lasting change by this factor starts the search again.
@@ -40,34 +40,41 @@ def search(
         if usual and (yield from _still_holds(best, usual, evidence)):
             evidence = yield Turn(best, WATCH_EVERY)
             continue
-        recent, tried = deque([evidence.seconds], maxlen=5), {best}
+        recent = deque([evidence.seconds], maxlen=5)
         for _ in range(2):
             recent.append((evidence := (yield Turn(best))).seconds)
-        while len(tried) <= MOST_CANDIDATES:
+        # Noise can make a good candidate lose, so one that was close gets a second contest.
+        contests, steps = Counter({best: CONTESTS}), 0
+        while steps < MOST_STEPS:
             evidence = evidence._replace(seconds=statistics.median(recent))
-            untried = [each for each in space.neighbours(best, evidence) if each not in tried]
-            if not untried:
+            candidate = min(
+                space.neighbours(best, evidence), key=contests.__getitem__, default=best
+            )
+            if contests[candidate] >= CONTESTS:
                 break
-            tried.add(untried[0])
-            if times := (yield from _contest(untried[0], best, recent)):
-                best, recent = untried[0], deque(times, maxlen=5)
+            times, has_won = yield from _contest(candidate, best, recent)
+            is_close = min(times) < statistics.median(recent)
+            contests[candidate] += 1 if is_close and not has_won else CONTESTS
+            steps += 2 * len(times)
+            if has_won:
+                best, recent = candidate, deque(times, maxlen=5)
         settle(best, usual := statistics.median(recent))
         evidence = yield Turn(best, WATCH_EVERY)
 
 
 def _contest(
     candidate: Tuned, best: Tuned, recent: deque[float]
-) -> Generator[Turn, Evidence, list[float] | None]:
-    """The candidate's times, if it wins. The two take turns, so a slow spell hits both."""
+) -> Generator[Turn, Evidence, tuple[list[float], bool]]:
+    """The candidate's times, and whether it wins. The two take turns, so a slow spell hits both."""
     times: list[float] = []
     lead = 0
     while len(times) < MOST_TRIALS and LEAD_TO_LOSE < lead < LEAD_TO_WIN:
         times.append((yield Turn(candidate)).seconds)
         if min(times) > HOPELESS * statistics.median(recent):
-            return None
+            return times, False
         recent.append((yield Turn(best)).seconds)
         lead += 1 if times[-1] < MARGIN * recent[-1] else -1
-    return times if lead > 1 else None
+    return times, lead > 2
 
 
 def _still_holds(best: Tuned, usual: float, evidence: Evidence) -> Generator[Turn, Evidence, bool]:
