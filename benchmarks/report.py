@@ -7,6 +7,11 @@ def slowest(times_by_rank):
     return [max(times) for times in zip(*times_by_rank, strict=True)]
 
 
+def best(runs):
+    """At each size, of several runs."""
+    return [min(times) for times in zip(*map(slowest, runs), strict=True)]
+
+
 def duration(seconds):
     scale, unit = next(
         (s, u) for s, u in ((1, "s"), (1e3, "ms"), (1e6, "µs")) if seconds * s >= 0.9995 or s == 1e6

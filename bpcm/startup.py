@@ -38,7 +38,7 @@ def join(
 ) -> Communicator:
     try:
         loaded = load_config(config, **settings)
-        for rails in (loaded.rails, *(rule.rails for rule in loaded.rule)):
+        for rails in (loaded.rails, loaded.link_rails, *(rule.rails for rule in loaded.rule)):
             require_interfaces(rails or ())
         load_algorithms(loaded)
         shared = shared_settings(loaded)

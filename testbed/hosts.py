@@ -12,7 +12,7 @@ import os
 import secrets
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -70,14 +70,19 @@ class Host:
 
 class Cluster:
     def __init__(
-        self, hosts: int, rails: Sequence[float | None], mtu: int = 9000, one_subnet: bool = False
+        self,
+        hosts: int,
+        rails: Sequence[float | None],
+        mtu: int = 9000,
+        one_subnet: bool = False,
+        bare: Collection[int] = (),
     ) -> None:
-        """`rails` gives each one's rate in Mbit/s; None leaves it unshaped."""
+        """`rails` has rates in Mbit/s, or None for unshaped. Those in `bare` get no address."""
         name = f"bpcm-{secrets.token_hex(3)}"
         self.hosts = [Host(f"{name}-{h}", f"10.200.0.{h + 1}") for h in range(hosts)]
         self.rails = [f"rail{r}" for r in range(len(rails))]
         self.switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
-        self._one_subnet = one_subnet
+        self._one_subnet, self._bare = one_subnet, [f"rail{r}" for r in bare]
         self._made: list[Host] = []
 
     def __enter__(self) -> Self:
@@ -136,13 +141,18 @@ class Cluster:
             addresses = {rail: f"10.201.{r}.{h + 1}/{prefix}" for r, rail in enumerate(self.rails)}
             addresses["mgmt"] = f"{host.address}/24"
             host.ip(
-                *(f"address add {address} dev {link}" for link, address in addresses.items()),
+                *(
+                    f"address add {address} dev {link}"
+                    for link, address in addresses.items()
+                    if link not in self._bare
+                ),
                 *(f"link set {link} up" for link in ("lo", *addresses)),
                 "route add default dev mgmt",
                 # Linux's usual choice, whatever this machine's is.
                 *(
                     f"route change 10.201.{r}.0/24 dev {rail} congctl cubic"
                     for r, rail in enumerate(() if self._one_subnet else self.rails)
+                    if rail not in self._bare
                 ),
             )
         for rail, mbit in zip(self.rails, self._rates, strict=True):

@@ -1,6 +1,5 @@
 """What the functions that run as ranks share."""
 
-import ctypes
 import os
 import threading
 import time
@@ -14,21 +13,6 @@ from bpcm.buffers import numpy_dtype
 
 UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 UFUNCS |= {"avg": np.add, "band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
-
-
-NET_ADMIN, IPC_LOCK = 12, 14
-
-
-def drop_capability(number):
-    """For this thread, and for what it starts."""
-    libc, header, sets = (
-        ctypes.CDLL(None),
-        (ctypes.c_uint32 * 2)(0x20080522, 0),
-        (ctypes.c_uint32 * 6)(),
-    )
-    libc.capget(header, sets)
-    sets[0] &= ~(1 << number)
-    assert libc.capset(header, sets) == libc.prctl(24, number, 0, 0, 0) == 0  # PR_CAPBSET_DROP
 
 
 def eventually(condition, seconds=30):

@@ -13,8 +13,8 @@ from bpcm.daemon.reports import RailStatus
 from bpcm.doctor.node import check_node
 from bpcm_transport.ucx import verbs
 from testbed.daemons import Daemon
+from testbed.privileges import IPC_LOCK, drop_capability
 from testbed.ranks import ROOT, clean_environment, run
-from tests.support import IPC_LOCK, drop_capability
 from tests.test_commands import BPCM, call
 
 DEPLOY = ROOT / "deploy"

@@ -11,8 +11,9 @@ import bpcm
 from bpcm.daemon import protocol
 from testbed.daemons import Daemon
 from testbed.faults import fault_run, sums_until_told
+from testbed.privileges import NET_ADMIN, drop_capability
 from testbed.ranks import Ranks, run
-from tests.support import NET_ADMIN, check_sum, drop_capability, failure_of
+from tests.support import check_sum, failure_of
 
 MIB = 2**20
 

@@ -152,7 +152,7 @@ class Gate:
             return self._reply(client, refusal)
         if isinstance(request, protocol.Attach):
             client.allowance = client.allowance or Allowance(RANK_RATE, RANK_BURST)
-        takes_long = isinstance(request, protocol.GetStatus | protocol.GetTrace)
+        takes_long = isinstance(request, protocol.GetStatus | protocol.GetTrace | protocol.LendPort)
         if takes_long and self._waiting[client.owner] >= MOST_WAITING:
             return self._reply(client, protocol.Refused("too many requests", try_again=True))
         with self._failing_alone(client):

@@ -13,9 +13,12 @@ from bpcm.config import Config
 from bpcm.daemon import protocol
 from bpcm.daemon.cluster import Cluster
 from bpcm.daemon.gate import Client, Gate
+from bpcm.daemon.lending import lend
+from bpcm.daemon.rails import link_rails
 from bpcm.daemon.reports import NodeStatus
 from bpcm.daemon.roster import Roster
 from bpcm.daemon.service import NodeService
+from bpcm.errors import ConfigError
 
 #: However many ask, ranks and other daemons are asked no more often.
 FRESH_SECONDS = 0.2
@@ -44,7 +47,20 @@ class Node:
                 return self._cluster_status() if cluster and client.uid >= 0 else self.status()
             case protocol.GetTrace():
                 return self._trace(request, client)
+            case protocol.LendPort():
+                return self._lend(request, client.uid)
         return self.service.handle(request, client.uid)
+
+    async def _lend(self, request: protocol.LendPort, uid: int) -> protocol.Reply:
+        config = self.service.config
+        try:
+            # Only the operator's own choice counts here, never the job's.
+            if request.rail not in link_rails(config.rails or (), config.link_rails):
+                raise ConfigError(f"{request.rail} is not one of the daemon's link-layer rails")
+            await asyncio.to_thread(lend, request, uid)
+        except ConfigError as error:
+            return protocol.Refused(str(error))
+        return protocol.Done()
 
     async def _ask_ranks(self) -> protocol.Status:
         ranks = self.roster.ranks.values()

@@ -52,6 +52,7 @@ class Register(Message):
     rails: Annotated[tuple[Name, ...], Few] | None
     #: The address that the rank's control traffic leaves from; None in a job on one node.
     control_address: Name | None
+    link_rails: Annotated[tuple[Name, ...], Few] = ()
 
 
 class Registered(Message):
@@ -64,6 +65,8 @@ class Registered(Message):
     on_management: bool = False
     #: What earlier jobs found, by rail.
     health: dict[Name, RailHealth] = {}
+    #: Those for raw frames. Any that has no address is not among `rails`.
+    link_rails: list[Name] = []
     #: It stands for the rails. And for rank 0, what the user's earlier jobs found on them.
     topology: Name = ""
     tuned: dict[Name, Tuning] = {}
@@ -73,6 +76,15 @@ class KeepTuning(Message):
     topology: Name
     operation: Name
     found: Tuning
+
+
+class LendPort(Message):
+    """Asks for a packet socket, to be sent with the token to where `reply_to` names."""
+
+    rail: Name
+    port: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    reply_to: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+    token: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
 
 
 class ReportRails(Message):
@@ -181,7 +193,7 @@ class Answer(Message):
 
 #: A rank answers these itself if there is no daemon.
 ForService = Register | ReportRails | FindRoutes | KeepTuning
-Request = ForService | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
+Request = ForService | LendPort | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
 Reply = Registered | Done | Routes | Status | Refused | Policy | Ask
 
 

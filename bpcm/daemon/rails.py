@@ -9,6 +9,7 @@ import psutil
 
 from bpcm.daemon.protocol import RailInfo
 from bpcm.errors import ConfigError, suggest
+from bpcm_transport.link.ports import mac_of
 
 #: Bridges and tunnels of containers, virtual machines and VPNs. They lead nowhere, or over another
 #: interface.
@@ -35,6 +36,18 @@ def named_rails(names: Sequence[str]) -> list[RailInfo]:
     require_interfaces(names)
     usable = usable_interfaces()
     return [RailInfo(name, usable[name][0]) for name in names if name in usable]
+
+
+def link_rails(listed: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """Those that are up, of the chosen ones and the listed Ethernet ones that have no address."""
+    require_interfaces([*listed, *chosen])
+    addressed, links = usable_interfaces(), psutil.net_if_stats()
+    with socket.socket(socket.AF_UNIX) as any_socket:
+        ethernet = {name for name in (*listed, *chosen) if mac_of(any_socket, name)}
+    if others := sorted(set(chosen) - ethernet):
+        raise ConfigError(f"link_rails has {others[0]}, which is not an Ethernet interface")
+    wanted = dict.fromkeys([*(name for name in listed if name not in addressed), *chosen])
+    return [name for name in wanted if name in ethernet and links[name].isup]
 
 
 def spare_rails(control_address: str) -> list[RailInfo]:

@@ -79,7 +79,7 @@ class JobStatus(msgspec.Struct):
 
 class RailStatus(msgspec.Struct):
     name: Name
-    #: None while it is down.
+    #: None while it is down; empty if it is up without one, for the link layer.
     address: Name | None
     mtu: int
     #: Whether it reached a peer when last used, and at what rate; None until then.

@@ -39,3 +39,9 @@ def _addresses(rails: Sequence[RailInfo]) -> dict[int, Interface]:
 def _spread(ours: list[int], theirs: list[int]) -> list[tuple[int, int]]:
     count = max(len(ours), len(theirs)) if ours and theirs else 0
     return [(ours[k % len(ours)], theirs[k % len(theirs)]) for k in range(count)]
+
+
+def pair_by_name(first: Sequence[str], second: Sequence[str]) -> list[tuple[int, int]]:
+    """For rails that have no address. Nodes that share no name pair theirs in order."""
+    alike = [(index, second.index(name)) for index, name in enumerate(first) if name in second]
+    return alike or _spread(list(range(len(first))), list(range(len(second))))

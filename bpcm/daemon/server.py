@@ -32,7 +32,7 @@ log = logging.getLogger("bpcm")
 
 
 def check(config: Config) -> Config:
-    require_interfaces(config.rails or ())
+    require_interfaces([*(config.rails or ()), *config.link_rails])
     if config.key_file:
         read_key(config.key_file)
     elif config.listen or config.peers:

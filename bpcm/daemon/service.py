@@ -42,6 +42,8 @@ class NodeService:
         """Of the node's rails, and of any others that jobs have chosen."""
         ours = self.config.rails or [rail.name for rail in rails.spare_rails("")]
         usable, links = rails.usable_interfaces(), psutil.net_if_stats()
+        names = sorted({*ours, *self.config.link_rails, *self._health, *in_use} & links.keys())
+        usable |= {name: [""] for name in rails.link_rails(names, ())}
         return [
             RailStatus(
                 name,
@@ -50,7 +52,7 @@ class NodeService:
                 health.up if health else None,
                 health.bytes_per_second if health else None,
             )
-            for name in sorted({*ours, *self._health, *in_use} & links.keys())
+            for name in names
             for health in [self._health.get(name)]
         ]
 
@@ -64,6 +66,9 @@ class NodeService:
             psutil.net_if_stats() if request.control_address else {},
         )
         shape = [(rail, links[rail.name].mtu, links[rail.name].speed) for rail in reply.rails]
+        shape += [
+            (protocol.RailInfo(n, ""), links[n].mtu, links[n].speed) for n in reply.link_rails
+        ]
         reply.topology = hashlib.sha256(msgspec.json.encode(shape)).hexdigest()[:16]
         if self._keeps_history and request.rank == 0:
             reply.tuned = self._history.read(uid, reply.topology)
@@ -75,14 +80,21 @@ class NodeService:
             return protocol.Registered([], ports)
         names = self.config.rails if request.rails is None else request.rails
         found = rails.named_rails(names) if names else rails.spare_rails(request.control_address)
-        if names and not found:
+        # The daemon's choice of the link layer does not add to a job's own choice of rails.
+        ours = [n for n in self.config.link_rails if request.rails is None or n in request.rails]
+        raw = rails.link_rails(names or (), [*ours, *request.link_rails])
+        if names and not (found or raw):
             raise ConfigError(f"none of the rails {', '.join(names)} is up with an address")
-        down = sorted(set(names or ()) - {rail.name for rail in found})
-        found, notes = steer(found, ports)
+        down = sorted(
+            {*(names or ()), *ours, *request.link_rails} - {*(r.name for r in found), *raw}
+        )
+        found, notes = steer([rail for rail in found if rail.name not in raw], ports)
+        found += rails.named_rails(raw)
         notes += [f"does not use {name}, which is down or has no address" for name in down]
-        if found:
-            known = {r.name: self._health[r.name] for r in found if r.name in self._health}
-            return protocol.Registered(found, ports, notes, health=known)
+        if found or raw:
+            used = {*(rail.name for rail in found), *raw}
+            known = {name: self._health[name] for name in used & self._health.keys()}
+            return protocol.Registered(found, ports, notes, health=known, link_rails=raw)
         if not self.config.management_fallback:
             raise ConfigError("there is no spare interface, and management_fallback is off")
         return protocol.Registered(

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from bpcm.config import Config
-from bpcm.daemon import protocol, rails
+from bpcm.daemon import protocol
 from bpcm.daemon.client import ask_daemon
 from bpcm.daemon.reports import RailStatus
 from bpcm.doctor import Result
@@ -63,16 +63,19 @@ def _rails(config: Config, found: list[RailStatus]) -> Iterator[Result]:
     if not found and not config.rails:
         finding = "there is no spare interface, so data would take the management network"
         yield Result("warning", "rails", finding, "Bring one up with an address, or set rails.")
-    usable = rails.usable_interfaces()
     for rail in found:
-        if rail.name not in usable:
-            fix = f"Check its cable, run `ip link set {rail.name} up`, and give it an address."
+        if rail.address is None:
+            fix = f"Check its cable, and run `ip link set {rail.name} up`."
             yield Result("problem", rail.name, "it is down, or has no address", fix)
         elif rail.mtu < JUMBO_MTU:
             fix = f"If its switch allows, run `ip link set {rail.name} mtu 9000` on every node."
             yield Result("warning", rail.name, f"MTU {rail.mtu} costs processor time", fix)
         else:
-            yield Result("ok", rail.name, f"it is up, as {rail.address} with MTU {rail.mtu}")
+            yield Result(
+                "ok",
+                rail.name,
+                f"it is up, as {rail.address or 'a link-layer rail'} with MTU {rail.mtu}",
+            )
 
 
 def _rdma(config: Config, with_verbs: list[str], folder: Path | None) -> Result:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 #: Once rank 0 has left, a peer whose every connection has been broken this long has left too.
 HANG_UP_SECONDS = 2.0
+#: How long the last acknowledgements are sent again, if they are not confirmed.
+LINGER_SECONDS = 0.5
 
 _open_jobs: list["Job"] = []
 
@@ -88,6 +90,7 @@ class Job:
             self.layout.size,
             self.config.rails,
             local_address_towards(job.coordinator_host) if spans_nodes else None,
+            self.config.link_rails,
         )
         given = self.daemon.ask(request, protocol.Registered)
         #: Closed after the engine has stopped and the rails have let go of their memory.
@@ -172,9 +175,9 @@ class Job:
                 peers = self._channel.run(self._channel.member.still_here(peers))
             if waited > HANG_UP_SECONDS and self._channel.member.is_alone:
                 peers = [peer for peer in peers if not self.network.striping.has_hung_up(peer)]
-            if not peers:
+            if not peers and (self.network.striping.is_settled() or waited > LINGER_SECONDS):
                 return
-            if waited > self.config.timeout:
+            if peers and waited > self.config.timeout:
                 raise NetworkError(
                     f"{name_ranks(peers, self.invitation.describe)} did not take the last data of "
                     f"rank {self.rank} within {self.config.timeout:g} s"

@@ -9,7 +9,10 @@ from bpcm.control.channel import this_machine
 from bpcm.control.protocol import Card, Invitation, RailCard
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
+from bpcm.daemon.lending import open_port
+from bpcm.daemon.routes import pair_by_name
 from bpcm.errors import ConfigError, NetworkError
+from bpcm_transport.link.rail import LinkRailDriver
 from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
 from bpcm_transport.ucx import library, verbs
@@ -44,18 +47,28 @@ class Network:
         for name, health in given.health.items():
             if not health.up:
                 self._warn(f"has a rail that the last job found dead: {name}")
-        self._verbs_devices = self._find_verbs_devices(given.rails)
+        self._link_rails = given.link_rails
+        self._verbs_devices = self._find_verbs_devices(
+            [r for r in given.rails if r.name not in given.link_rails]
+        )
+        addressed = {rail.name for rail in given.rails}
+        rails = given.rails + [
+            protocol.RailInfo(n, "") for n in given.link_rails if n not in addressed
+        ]
         self.striping = Striping(
             int.from_bytes(job.secret[:8], signed=True), rank, len(job.node_of), config.skip_zeros
         )
         try:
-            self.card = Card(this_machine(), [self.open_rail(rail) for rail in given.rails])
+            self.card = Card(this_machine(), [self.open_rail(rail) for rail in rails])
         except BaseException:
             self.striping.close()
             raise
 
     def open_rail(self, rail: protocol.RailInfo) -> RailCard:
-        if rail.name not in self.striping.rails:
+        if rail.name in self._link_rails and rail.name not in self.striping.rails:
+            link, port = open_port(rail.name, self.config.socket)
+            self.striping.add_rail(rail.name, LinkRailDriver(link, port, self.job.secret))
+        elif rail.name not in self.striping.rails:
             devices, named_node = self._verbs_devices, self.config.node is not None
             spec = RailSpec(
                 rail.name, self._ports, devices.get(rail.name), bool(devices), named_node
@@ -67,13 +80,16 @@ class Network:
     def make_lane(self, peer: int, card: Card) -> StripedLane:
         ours_first = self.rank < peer
         sides = (self.card, card) if ours_first else (card, self.card)
-        first, second = ([protocol.RailInfo(r.name, r.address) for r in s.rails] for s in sides)
-        question = protocol.FindRoutes(first, second, card.machine == self.card.machine)
-        pairs = self._daemon.ask(question, protocol.Routes).pairs
-        ends = [
-            (self.card.rails[i], card.rails[j])
-            for i, j in (p if ours_first else p[::-1] for p in pairs)
+        first, second = ([rail for rail in side.rails if rail.address] for side in sides)
+        infos = ([protocol.RailInfo(r.name, r.address) for r in side] for side in (first, second))
+        question = protocol.FindRoutes(next(infos), next(infos), card.machine == self.card.machine)
+        pairs = [
+            (first[i], second[j]) for i, j in self._daemon.ask(question, protocol.Routes).pairs
         ]
+        first, second = ([rail for rail in side.rails if not rail.address] for side in sides)
+        by_name = pair_by_name([rail.name for rail in first], [rail.name for rail in second])
+        pairs += [(first[i], second[j]) for i, j in by_name]
+        ends = pairs if ours_first else [(ours, theirs) for theirs, ours in pairs]
         us, them = (
             f"{self.job.describe(self.rank)} ({_listed(self.card)})",
             f"{self.job.describe(peer)} ({_listed(card)})",
@@ -82,7 +98,8 @@ class Network:
             raise NetworkError(f"no rail of {us} can reach {them}")
         if any(ours.transport != theirs.transport for ours, theirs in ends):
             raise NetworkError(
-                f"{us} and {them} differ in transport; set rdma = false to use TCP on both"
+                f"{us} and {them} differ in transport; give both the same link_rails, or set "
+                "rdma = false to use TCP on both"
             )
         self.reaper.peer_workers.update(
             address for _, theirs in ends for address in theirs.listeners

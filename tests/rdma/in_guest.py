@@ -18,12 +18,11 @@ import bpcm
 from bpcm.config import DEFAULT_SOCKET
 from bpcm.daemon.client import ask_daemon
 from bpcm.daemon.protocol import GetStatus
+from testbed.privileges import IPC_LOCK, drop_capability
 from testbed.ranks import ROOT, Ranks, run
 from tests.support import (
-    IPC_LOCK,
     check_collectives,
     check_sum,
-    drop_capability,
     eventually,
     failure_of,
     ramp,

@@ -36,7 +36,7 @@ class Rail(Struct):
     send: int
     #: callback (rail) -> whether anything happened. Calls `arrive` for each packet.
     poll: int
-    #: callback (rail) -> whether its descriptor will now show the next event.
+    #: callback (rail) -> nanoseconds for which it needs no poll, unless its descriptor is readable.
     arm: int
     #: callback (network, head, head bytes, payload, payload bytes, loan)
     arrive: int
@@ -44,6 +44,9 @@ class Rail(Struct):
     bit: int
     #: While this is 0 it reads no payload, whether that has landed or not.
     borrowing: int
+    #: It sends lost frames again itself, so it needs polling until no packet is unconfirmed.
+    sends_again: int
+    unconfirmed: int
     #: The most bytes a nanosecond that this rank may send on it; 0 for no limit.
     limit: float
     #: Until when the limit holds the next fragment back, and when its paths will have drained.

@@ -151,10 +151,11 @@ def resend_orphans(lane: StripedLane, time: int) -> None:
 def release(lane: StripedLane) -> None:
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
-        # If it was the first copy that got through, the second may still be waiting to be read.
-        second_copy = fragment.resent and fragment.path >= 0 and fragment.borrowed
-        if second_copy and lane.paths[fragment.path].landed < fragment.sent_until:
-            return
+        # A second copy may still be waiting to be read, though the first has got through.
+        if fragment.path >= 0 and fragment.borrowed:
+            path = lane.paths[fragment.path]
+            if (fragment.resent or path.rail.sends_again) and path.landed < fragment.sent_until:
+                return
         if fragment.copied:
             free(fragment.payload)
         lane.undelivered_bytes -= fragment.plain_bytes or fragment.nbytes

@@ -38,16 +38,15 @@ def poll(address: int) -> int:
 
 
 def arm(address: int) -> int:
-    network = view(Network, address)
+    network, longest = view(Network, address), FOREVER
     for index in range(network.rail_count):
         rail = view(Rail, network.rails[index])
-        if not invoke(rail.arm, rail.address):
-            return 0
-    if network.new_lanes:
+        longest = longest and min(longest, invoke(rail.arm, rail.address))
+    if network.new_lanes or not longest:
         return 0
     time, resume_at, network.resume_at = now(), network.resume_at, 0
     due = network.next_timer if network.listed else time + FOREVER
-    return max(min(due, resume_at or due) - time, 0)
+    return min(max(min(due, resume_at or due) - time, 0), longest)
 
 
 def abort(address: int) -> int:

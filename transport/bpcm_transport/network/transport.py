@@ -153,6 +153,15 @@ class Striping:
         """The peers that have not yet taken all that was sent to them."""
         return [peer for peer, lane in list(self.lanes.items()) if lane.acknowledged < lane.sent]
 
+    def is_settled(self) -> bool:
+        """Whether closing now would lose no last word on a rail that sends frames again itself."""
+        paths = (
+            lane.paths[i] for lane in list(self.lanes.values()) for i in range(lane.path_count)
+        )
+        return not any(
+            p.up and p.rail.sends_again and (p.ack_at or p.rail.unconfirmed) for p in paths
+        )
+
     def has_hung_up(self, peer: int) -> bool:
         lane = self.lanes[peer]
         return lane.heard_at != 0 and not any(path.up for path in self.report([peer]))

@@ -19,7 +19,7 @@ from bpcm_transport.native.primitives import (
     zero_bytes,
 )
 from bpcm_transport.native.structs import Atomic, Struct, size_of, view, words
-from bpcm_transport.native.system import free, malloc
+from bpcm_transport.native.system import FOREVER, free, malloc
 from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, LOST, Rail, Sent
 
 _ep_create = external("ucp_ep_create", I8)
@@ -151,8 +151,8 @@ def arm(address: int) -> int:
     if rail.sender != rail.worker and (
         _worker_progress(rail.sender) or _worker_arm(rail.sender) == _ERR_BUSY
     ):
-        return False
-    return _worker_arm(rail.worker) != _ERR_BUSY
+        return 0
+    return 0 if _worker_arm(rail.worker) == _ERR_BUSY else FOREVER
 
 
 def on_sent(request: int, status: int, address: int) -> int:
