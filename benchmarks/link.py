@@ -13,6 +13,7 @@ from testbed.privileges import NET_RAW, drop_capability
 from testbed.ranks import run
 
 NBYTES = 25 * 2**20
+SHALLOW = "tbf rate 500mbit burst 32kb limit 128kb"
 
 
 def times(sizes, privileged=True):
@@ -77,12 +78,10 @@ def shaped():
     cells = []
     for mtu in (1500, 9000):
         with Cluster(8, [500], mtu, bare=[0]) as net:
-            net.switch.run(
-                *["tc", "qdisc", "replace", "dev", "rail0p0", "root", "tbf", "rate", "500mbit", "burst", "32kb", "limit", "128kb"]
-            )
+            net.switch.run("tc", "-batch", "-", input=f"qdisc replace dev rail0p0 root {SHALLOW}")
             seconds, nbytes = run(many_to_one, net.hosts, env={"BPCM_RAILS": "rail0"})[0]
         cells.append(f"{nbytes * 8 / 500e6 / seconds:.0%}")
-    report.row("7 hosts send to one, through a port of 500 with a buffer of 128 KiB", *cells)
+    report.row("7 hosts to one, whose port of 500 has a buffer of 128 KiB", *cells)
 
 
 def beside_tcp():

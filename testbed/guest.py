@@ -19,7 +19,8 @@ from testbed.ranks import ROOT
 
 STORE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bpcm-testbed"
 KERNEL, UCX = STORE / "kernel", STORE / "ucx"
-MODULES = "virtio_pci 9pnet_virtio 9p overlay veth sch_netem crc32_generic rdma_rxe ib_uverbs"
+MODULES = "virtio_pci 9pnet_virtio 9p overlay veth macvlan sch_netem"
+MODULES += " crc32_generic rdma_rxe ib_uverbs"
 
 _INIT = """#!/busybox sh
 /busybox mkdir -p /bin /machine /changes /new

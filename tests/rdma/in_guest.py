@@ -17,6 +17,7 @@ import pytest
 import bpcm
 from bpcm.config import DEFAULT_SOCKET
 from bpcm.daemon.client import ask_daemon
+from bpcm.daemon.lending import open_port
 from bpcm.daemon.protocol import GetStatus
 from testbed.privileges import IPC_LOCK, drop_capability
 from testbed.ranks import ROOT, Ranks, run
@@ -200,6 +201,12 @@ def as_nobody(folder):
         return transports(comm), comm.has_daemon
 
 
+def borrow_a_port():
+    os.seteuid(65534)
+    assert open_port("a2", DEFAULT_SOCKET)[0].getsockname()[0] == "bpcm0"
+    os.seteuid(0)
+
+
 def test_the_unit_runs_under_systemd():
     def show(name):
         return subprocess.getoutput(f"systemctl show --value -p {name} bpcm")
@@ -237,10 +244,14 @@ def test_the_unit_runs_under_systemd():
         ranks.reached("running")
         eventually(lambda: seen() == [("nobody", {None})] * 2)
 
-        Path("/etc/bpcm/bpcm.toml").write_text('[[cap]]\nuser = "nobody"\nrate = "80 Mbit/s"')
+        Path("/etc/bpcm/bpcm.toml").write_text(
+            'link_rails = "a2"\n[[cap]]\nuser = "nobody"\nrate = "80 Mbit/s"'
+        )
         shell("systemctl reload bpcm")
         eventually(lambda: seen() == [("nobody", {1e7})] * 2)
         assert (show("MainPID"), show("StatusText")) == (str(first.pid), "reloaded")
+
+        run(borrow_a_port, 1)
 
         first.suspend()
         eventually(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", 120)

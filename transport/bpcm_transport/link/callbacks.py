@@ -26,12 +26,15 @@ from bpcm_transport.native.primitives import (
     zero_bytes,
 )
 from bpcm_transport.native.structs import Atomic, Struct, items, size_of, view, words
-from bpcm_transport.native.system import FOREVER, free, malloc, now
+from bpcm_transport.native.system import FOREVER, MICROSECOND, free, malloc, now, sleep
 from bpcm_transport.network.layout import Sent
 from bpcm_transport.network.sending import COPY_UP_TO
 
 #: After this many frames the engine has its turn, while what they brought is in the cache.
 FRAMES_IN_A_POLL = 64
+#: While the rest of a message is on its way, being woken for each frame would cost both the sender
+#: and the receiver more than the frame does. So the ring is looked at after a nap.
+NAP, STREAMING = 100 * MICROSECOND, 1000 * MICROSECOND
 _FOR_US = 1  # TP_STATUS_USER
 _SOL_SOCKET, _SO_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 _getsockopt = external("getsockopt", I32)
@@ -53,7 +56,6 @@ def connect(address: int, remote: int) -> int:
     channel.acknowledged = channel.numbered = channel.messages = channel.order = FIRST_NUMBER
     channel.frame_bytes = min(SMALLEST_FRAME, channel.largest_frame)
     channel.window = channel.credit = FIRST_WINDOW_BYTES // channel.frame_bytes
-    channel.least_round_trip = channel.round_least_trip = FOREVER
     channel.first_queued = channel.size_probes = channel.next_size_probe_at = channel.excused = 0
     channel.starting, channel.timeouts, channel.blocked_until = True, 0, 0
     return channel.address
@@ -119,6 +121,7 @@ def poll(address: int) -> int:
         channel = receive(rail, slot.address + start, captured, time)
         if channel:
             _list(channel)
+            rail.mid_message_at = time if channel.incoming[channel.delivered % WINDOW] else 0
         else:
             rail.dropped += 1
         slot.status_length = 0
@@ -131,6 +134,9 @@ def poll(address: int) -> int:
 
 def arm(address: int) -> int:
     rail = view(LinkRail, address)
+    if now() < rail.mid_message_at + STREAMING:
+        sleep(-1, -1, NAP)
+        return 0
     # A link that was set down leaves an error, which would wake every sleep until it is read.
     error = words(stack_words())
     error[1] = 4

@@ -104,11 +104,9 @@ class Channel(Struct):
     credit: int
     starting: int
     round_trip: int
-    least_round_trip: int
     #: A round lasts until a window's frames have arrived or been lost.
     round_arrived: int
     round_lost: int
-    round_least_trip: int
     round_was_full: int
     #: Losses up to this order were caused before the window last shrank.
     excused: int
@@ -143,6 +141,8 @@ class LinkRail(Rail):
     slots_in_block: int
     block_bytes: int
     next_slot: int
+    #: When the last frame came, if it left a message unfinished.
+    mid_message_at: int
     channels: Array[int]  # by port % BUCKETS
     listed: Channel
     next_timer: int

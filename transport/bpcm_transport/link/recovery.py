@@ -1,23 +1,22 @@
 """What the sender makes of acknowledgements: what has arrived, what is lost, and its window.
 
-A little loss is taken for a bad cable, and costs no speed. More of it, or a standing queue, is
-taken for congestion.
+A little loss is taken for a bad cable, and costs no speed; more is taken for congestion. Queues are
+kept short by the striped lane. A round trip would be no guide: it includes the queue coming back.
 """
 
 from bpcm_transport.link.layout import WINDOW, Channel, Fate, Frame
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import words
-from bpcm_transport.native.system import FOREVER, MICROSECOND, MILLISECOND, free
+from bpcm_transport.native.system import MICROSECOND, MILLISECOND, free
 
 #: A frame is lost once one that was sent this many places later has arrived.
 REORDERING = 3
 FIRST_WINDOW_BYTES, SMALLEST_WINDOW, GROWTH_BYTES = 128 * 1024, 2, 16 * 1024
 SHORTEST_ROUND = 32
 TOLERATED_LOSS = 0.03
-LONGEST_QUEUE = 6 * MILLISECOND
 #: How long a receiver waits for data that could carry its acknowledgement.
 ACK_DELAY = 400 * MICROSECOND
-LONGEST_TIMEOUT = 200 * MILLISECOND
+LONGEST_FIRST_TIMEOUT, LONGEST_TIMEOUT = 6 * MILLISECOND, 200 * MILLISECOND
 
 
 @compiled
@@ -47,20 +46,19 @@ def adjust_window(channel: Channel) -> None:
     is_lossy = channel.round_lost > 2 + TOLERATED_LOSS * max(frames, channel.window)
     if frames < max(channel.window, SHORTEST_ROUND) and not is_lossy:
         return
-    if is_lossy or FOREVER > channel.round_least_trip > channel.least_round_trip + LONGEST_QUEUE:
+    if is_lossy:
         channel.window = max(channel.window * 2 // 3, SMALLEST_WINDOW)
         channel.starting, channel.excused = False, channel.order
     elif channel.round_was_full:
         growth = channel.window if channel.starting else GROWTH_BYTES // channel.frame_bytes
         channel.window = min(channel.window + growth, WINDOW, 2 * channel.credit)
     channel.round_arrived = channel.round_lost = channel.round_was_full = 0
-    channel.round_least_trip = FOREVER
 
 
 @compiled
 def timeout_at(channel: Channel) -> int:
     """When to ask what has become of the frames in flight."""
-    timeout = min(2 * channel.round_trip, LONGEST_QUEUE) + 2 * ACK_DELAY
+    timeout = min(2 * channel.round_trip, LONGEST_FIRST_TIMEOUT) + 2 * ACK_DELAY
     return channel.waiting_since + min(timeout << min(channel.timeouts, 10), LONGEST_TIMEOUT)
 
 
@@ -80,8 +78,5 @@ def _note_arrived(channel: Channel, frame: Frame, time: int) -> None:
         channel.round_arrived += 1
         channel.waiting_since = time
         if frame.sent_at:
-            trip = time - frame.sent_at
-            channel.round_trip += (trip - channel.round_trip) // 8
-            channel.least_round_trip = min(channel.least_round_trip, trip)
-            channel.round_least_trip = min(channel.round_least_trip, trip)
+            channel.round_trip += (time - frame.sent_at - channel.round_trip) // 8
     frame.fate = Fate.ARRIVED

@@ -245,9 +245,9 @@ def _operator(function: Any, arguments: tuple[Any, ...], result: Any, emit: Emit
 
 
 def _item(builder: Any, kinds: Any, args: list[Any]) -> Any:
-    target = kinds[0].target
-    address = builder.add(args[0], builder.mul(args[1], I64(getattr(target, "SIZE", WORD))))
-    return builder.load(pointer(builder, address, I64), align=1) if target is int else address
+    if kinds[0].target is int:  # with arithmetic on the address, a loop would gather its words
+        return builder.load(builder.gep(pointer(builder, args[0], I64), [args[1]]), align=1)
+    return builder.add(args[0], builder.mul(args[1], I64(kinds[0].target.SIZE)))
 
 
 def _set_word(builder: Any, _: Any, args: list[Any]) -> None:
