@@ -6,7 +6,7 @@ from testbed import hosts
 #: Whether each needs hosts in network namespaces.
 SECTIONS = dict.fromkeys(("node", "startup", "gpu"), False)
 SECTIONS |= dict.fromkeys(("rails", "ddp", "collectives", "failover", "soak", "service"), True)
-SECTIONS |= dict.fromkeys(("tuning", "codecs", "training", "link"), True)
+SECTIONS |= dict.fromkeys(("tuning", "codecs", "training", "link", "network"), True)
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")

@@ -49,7 +49,7 @@ def allreduce_times(backend):
 
     place = dist.get_rank(), dist.get_world_size()
     arrays = (torch.empty(nbytes // 4, device=device) for nbytes in SIZES)
-    return [timing.median_seconds(allreduce, barrier, x, *place) for x in arrays]
+    return [timing.allreduce_seconds(allreduce, barrier, x, *place) for x in arrays]
 
 
 def main():

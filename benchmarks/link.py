@@ -19,7 +19,7 @@ SHALLOW = "tbf rate 500mbit burst 32kb limit 128kb"
 def times(sizes, privileged=True):
     if not privileged:
         drop_capability(NET_RAW)
-    return timing.bpcm_times(sizes)
+    return timing.allreduce_times(sizes)
 
 
 def core_nanoseconds_a_byte():

@@ -128,11 +128,7 @@ def receive(
         call.device.loan = loan if on_device else view(Loan, 0)
     weight = header.value & 0xFFFFFFFF
     if _can_write_back(op, step, header, payload):
-        for start in range(0, nbytes, WRITE_BACK_BLOCK):
-            length = min(nbytes - start, WRITE_BACK_BLOCK)
-            _combine(op, part, index, start, payload + start, length, weight)
-            move_bytes(payload + start, address_of(part, step.out) + start, length)
-        part.marks[step.answer] = WRITTEN_BACK
+        _write_back(op, part, index, payload, nbytes, weight)
     elif call.links[link].coded:
         if not _combine_coded(op, part, index, done, payload, nbytes, weight):
             return False
@@ -158,6 +154,18 @@ def _can_write_back(op: Operation, step: Step, header: Header, payload: int) -> 
     lane = op.call.links[step.link].peer.lane
     in_their_array = 0 <= payload - lane.their_arena < lane.their_arena_bytes
     return in_their_array and op.call.steps[step.answer].ordinal == header.value >> 32
+
+
+@compiled
+def _write_back(
+    op: Operation, part: Slice, index: int, payload: int, nbytes: int, weight: int
+) -> None:
+    step = op.call.steps[index]
+    for start in range(0, nbytes, WRITE_BACK_BLOCK):
+        length = min(nbytes - start, WRITE_BACK_BLOCK)
+        _combine(op, part, index, start, payload + start, length, weight)
+        move_bytes(payload + start, address_of(part, step.out) + start, length)
+    part.marks[step.answer] = WRITTEN_BACK
 
 
 @compiled

@@ -1,0 +1,30 @@
+"""The matrix between hosts."""
+
+from benchmarks import matrix
+from testbed.hosts import Cluster
+
+SOME = ["allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast"]
+#: Hosts, rails, the percentage of packets that the last rail loses, and the collectives.
+SETTINGS = {
+    "2 hosts, one unshaped link": (2, [None], 0, matrix.timing.SHAPES),
+    "4 hosts, one unshaped link each": (4, [None], 0, matrix.timing.SHAPES),
+    "2 hosts, 4 x 1000 Mbit/s": (2, [1000] * 4, 0, SOME),
+    "2 hosts, 2000 + 1000 + 500 + 100": (2, [2000, 1000, 500, 100], 0, SOME[:2]),
+    "2 hosts, 4 x 1000; one loses 5%": (2, [1000] * 4, 5, SOME[:1]),
+    "3 hosts, 2 x 1000": (3, [1000] * 2, 0, SOME[:1]),
+}
+
+
+def main():
+    results = {}
+    for setting, (hosts, rails, loss, names) in SETTINGS.items():
+        cases = matrix.cases_of(matrix.SIZES, ["float32", "bfloat16"][: 2 - bool(rails[0])], names)
+        if (hosts, rails) == (2, [None]):
+            cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
+        with Cluster(hosts, rails) as cluster:
+            cluster.cut(cluster.rails[-1], loss=loss)
+            results[setting] = matrix.measure(cluster, cases)
+        if hosts == 2:
+            matrix.allreduce_table(setting, results[setting])
+    matrix.summary(results)
+    matrix.draw(results, "network")
