@@ -5,8 +5,8 @@ from testbed import hosts
 
 #: Whether each needs hosts in network namespaces.
 SECTIONS = dict.fromkeys(("node", "startup", "gpu"), False)
-SECTIONS |= dict.fromkeys(("rails", "ddp", "collectives", "failover", "soak", "service"), True)
-SECTIONS |= dict.fromkeys(("tuning", "codecs", "training", "link", "network"), True)
+SECTIONS |= dict.fromkeys(("network", "rails", "collectives", "steps", "failover", "soak"), True)
+SECTIONS |= dict.fromkeys(("service", "tuning", "codecs", "training", "link", "projection"), True)
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")

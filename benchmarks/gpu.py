@@ -1,6 +1,6 @@
-"""The reduce kernel beside a plain copy, and allreduce of CUDA tensors beside Gloo and NCCL."""
+"""The reduce kernel beside a plain copy; allreduce and training steps beside Gloo and NCCL."""
 
-from benchmarks import report, timing
+from benchmarks import report, steps, timing
 from testbed.gpus import has_gpu, own_gpu
 from testbed.ranks import run
 
@@ -68,4 +68,7 @@ def main():
             if backend != "nccl":
                 raise
             report.row("nccl: did not run; before 2.30 it needs a GPU for each rank")
+    steps.heading()
+    for name in ("ResNet-50", "GPT-2-sized"):
+        steps.compare("2 ranks", name, 2, [{}], 15, True, 32)
     return None

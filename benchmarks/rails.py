@@ -23,26 +23,17 @@ def while_python_runs():
             while not work.done():
                 statistics.fmean(range(100))
 
-        return [timing.median_seconds(allreduce, comm.barrier, x, comm.rank, comm.size)]
-
-
-def gloo_interfaces(cluster):
-    """Gloo sends whole operations round-robin, so one rail can beat all of them."""
-    return [{"GLOO_SOCKET_IFNAME": ",".join(rails)} for rails in (cluster.rails[:1], cluster.rails)]
+        return [timing.allreduce_seconds(allreduce, comm.barrier, x, comm.rank, comm.size)]
 
 
 def main():
-    columns = ("Line rate", "Gloo", "BPCM", "of line rate", "BPCM, main thread busy in Python")
+    columns = ("Line rate", "BPCM", "of line rate", "BPCM, main thread busy in Python")
     report.heading("Two hosts, 25 MiB; rails in Mbit/s", *columns, "Management link")
     for mix in MIXES:
         with Cluster(2, mix) as cluster:
-            [ours] = report.slowest(run(timing.bpcm_times, cluster.hosts, [NBYTES]))
+            [ours] = report.slowest(run(timing.allreduce_times, cluster.hosts, [NBYTES]))
             [busy] = report.slowest(run(while_python_runs, cluster.hosts))
             management = sum(host.sent_bytes()["mgmt"] for host in cluster.hosts)
-            gloo = min(
-                report.slowest(run(timing.torch_times, cluster.hosts, [NBYTES], "gloo", env=env))[0]
-                for env in gloo_interfaces(cluster)
-            )
         line = NBYTES * 8 / (sum(mix) * 1e6)
         name = " + ".join(map(str, mix))
-        report.row(name, line, gloo, ours, f"{line / ours:.0%}", busy, report.size(management))
+        report.row(name, line, ours, f"{line / ours:.0%}", busy, report.size(management))

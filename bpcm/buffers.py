@@ -1,7 +1,6 @@
 """The one place where users' arrays become memory that the engine can use."""
 
 import ctypes
-import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy import ndarray
 
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import DTYPES
@@ -19,19 +19,20 @@ OnGpu = tuple[int, int]
 #: it back if that is a copy, and its GPU. A plain tuple, as this is on every call's path.
 Buffer = tuple[int, int, str, bool, Any, Callable[[], None] | None, OnGpu | None]
 
-_word_at = ctypes.c_int64.from_address
-#: An ndarray's data pointer comes first in it, by NumPy's ABI. `x.ctypes.data` takes 1 µs.
-_DATA_POINTER = object.__basicsize__
+#: An ndarray's data pointer comes first in it, by NumPy's ABI, so it is this at `id(x) // 8`.
+#: `x.ctypes.data` takes 1 µs.
+_data_pointers = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+_names: dict[Any, str] = {}
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
 def as_buffer(x: Any, copied: bool = False) -> Buffer:
     """It is a copy if `x` is not contiguous, or on demand."""
-    if isinstance(x, np.ndarray):
+    if isinstance(x, ndarray):
         flags = x.flags
         if flags.c_contiguous and not copied:
-            address = _word_at(id(x) + _DATA_POINTER).value
-            return address, x.nbytes, dtype_name(x.dtype), flags.writeable, x, None, None
+            dtype = _names.get(x.dtype) or dtype_name(x.dtype)
+            return _data_pointers[id(x) >> 3], x.nbytes, dtype, flags.writeable, x, None, None
         copy = np.array(x, order="C")
         writable = flags.writeable and not _repeats_elements(x.shape, x.strides)
         return _of_copy(copy, writable, lambda: np.copyto(x, copy))
@@ -112,12 +113,14 @@ def _repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
 
 
-@functools.lru_cache(256)
 def dtype_name(dtype: Any) -> str:
     """Of a NumPy or torch dtype."""
+    if name := _names.get(dtype):
+        return name
     name = str(dtype).removeprefix("torch.")  # a foreign byte order shows in it, as in ">f4"
     if name not in DTYPES:
         raise ArgumentError(f"dtype {name} is not supported; these are: {', '.join(DTYPES)}")
+    _names[dtype] = name
     return name
 
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from bpcm.buffers import Buffer, OnGpu, as_buffer, dtype_name, numpy_dtype
+from bpcm.arguments import checked_residual, checked_tag, require_alike, require_writable
+from bpcm.buffers import OnGpu, as_buffer, dtype_name, numpy_dtype
 from bpcm.config import Config, read_rules
 from bpcm.engine.layout import Call, Manner, Stream
 from bpcm.engine.work import JointWork, ThreadWork, Work
@@ -21,7 +22,6 @@ from bpcm.job.health import Scope
 from bpcm.job.messages import Messages, Tag
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
-from bpcm.plan.collectives import COLLECTIVES
 from bpcm.tuning.choice import load_algorithms
 from bpcm_transport.network.transport import PathReport
 
@@ -30,6 +30,8 @@ _NOTHING = np.empty(0, np.uint8)
 HISTORY = 256
 #: As `async_op`, it promises a call of `tuner.end_step()`, so that the operation can be tuned.
 IN_STEP: Any = Manner.IN_STEP
+#: As `async_op`, it promises a wait at once, so the progress thread need not be woken.
+_WAITED_FOR: Any = Manner.BLOCKING
 
 
 class Communicator:
@@ -54,6 +56,7 @@ class Communicator:
         self._runner.lasting_streams.add(self._stream)
         self._messages = Messages(group, self._identity, timeout)
         self._timeout = timeout
+        self._blocks = functools.lru_cache(256, typed=True)(group.blocks_of)
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
@@ -73,19 +76,24 @@ class Communicator:
         A `codec` sends float32 sums between nodes in fewer bytes. `residual`, an array like `x`
         that starts as zeros, then carries what rounding loses over to the next call.
         """
+        # Not by way of `_in_place`: for a few bytes, one more Python call is a tenth of the time.
+        address, nbytes, dtype, writable, _, write_back, gpu = target = as_buffer(x)
+        if not writable:
+            require_writable("allreduce", writable)
         if codec is None and residual is None:
-            return self._in_place(self._call, self._stream, "allreduce", x, op, 0, True, async_op)
-        source = target = as_buffer(x)
-        address, nbytes, dtype, writable, owner, write_back, gpu = target
-        _require_writable("allreduce", writable)
-        if residual is not None:
-            _require_residual(source := as_buffer(residual), target)
+            call = self._call("allreduce", nbytes, dtype, op, 0, gpu and gpu[0])
+            if not (async_op or gpu or write_back or call.request):
+                self._runner.run(self._stream, call, address, address, 0, target)
+                return None
+            return self._submit(
+                self._stream, call, address, address, target, write_back, gpu, async_op
+            )
+        source = target if residual is None else checked_residual(residual, target)
         call = self._call(
             "allreduce", nbytes, dtype, op, 0, gpu and gpu[0], codec, source is not target
         )
         # Where the codec is not used, the input must be the array itself.
-        input = source[0] if call.coding.feeds_back else address
-        keep = owner, source[4]
+        input, keep = source[0] if call.coding.feeds_back else address, (source, target)
         return self._submit(self._stream, call, input, address, keep, write_back, gpu, async_op)
 
     def wants_residual(self, x: Any, codec: str | None = None) -> bool:
@@ -134,29 +142,35 @@ class Communicator:
         return self._exchange("scatter", out, x, "sum", root, async_op)
 
     def alltoallv(self, outs: Sequence[Any], xs: Sequence[Any], *, async_op: bool = False) -> Any:
-        """Rank r's `outs[s]` becomes rank s's `xs[r]`. Each pair of ranks has its own size."""
+        """Rank r's `outs[s]` becomes rank s's `xs[r]`. Each pair has its own size, or None."""
         if not len(outs) == len(xs) == self.size:
             raise ArgumentError(
                 f"alltoallv needs {self.size} arrays each way, not {len(outs)} and {len(xs)}"
             )
         for x, out in zip(xs, outs, strict=True):  # refuse now, or peers would get only some
-            as_buffer(x)
-            _require_writable("alltoallv", as_buffer(out)[3])
-        parts = [self._alone.allgather(outs[self.rank], xs[self.rank], async_op=True)]
+            require_writable("alltoallv", out is None or as_buffer(out)[3])
+            if x is not None:
+                as_buffer(x)
+        parts, me, manner = [], self.rank, True if async_op else _WAITED_FOR
+        if xs[me] is not None or outs[me] is not None:
+            parts.append(self._alone.allgather(outs[me], xs[me], async_op=manner))
         for distance in range(1, self.size):
-            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-            parts.append(self._message(outs[source], source, self.rank, "alltoallv", True))
-            parts.append(self._message(xs[target], self.rank, target, "alltoallv", True))
-        return JointWork(parts) if async_op else JointWork(parts).wait()
+            source, target = (me - distance) % self.size, (me + distance) % self.size
+            if outs[source] is not None:
+                parts.append(self._message(outs[source], source, me, "alltoallv", manner))
+            if xs[target] is not None:
+                parts.append(self._message(xs[target], me, target, "alltoallv", manner))
+        work = JointWork(parts)
+        return work if async_op else work.wait()
 
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Above 64 KiB this waits for the receiver. Messages with one tag arrive in order."""
-        return self._message(x, self.rank, dst, _checked_tag(tag), async_op)
+        return self._message(x, self.rank, dst, checked_tag(tag), async_op)
 
     def recv(self, x: Any, src: int | None, tag: int = 0, *, async_op: bool = False) -> Any:
         """With `src` None it takes a message from any rank, and returns that rank."""
         if src is not None:
-            return self._message(x, src, self.rank, _checked_tag(tag), async_op)
+            return self._message(x, src, self.rank, checked_tag(tag), async_op)
 
         def from_any() -> int:
             with self._messages.probing[tag]:
@@ -165,7 +179,7 @@ class Communicator:
             work.wait()
             return sender
 
-        tag = _checked_tag(tag)
+        tag = checked_tag(tag)
         return ThreadWork(from_any) if async_op else from_any()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
@@ -314,7 +328,7 @@ class Communicator:
         if not writes:
             write_back = None
         elif not writable:
-            _require_writable(name, writable)
+            require_writable(name, writable)
         call = prepare(name, nbytes, dtype, op, root, gpu and gpu[0])
         if async_op or gpu or write_back or call.request:
             return self._submit(stream, call, address, address, owner, write_back, gpu, async_op)
@@ -322,28 +336,33 @@ class Communicator:
         return None
 
     def _exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
-        collective, at_root = COLLECTIVES[name], self._group.checked_rank(root, "root") == self.rank
-        assert collective.input
-        inputs, outputs = (
-            blocks.count(self.size, at_root) for blocks in (collective.input, collective.output)
-        )
+        inputs, outputs = self._blocks(name, root)
         source = as_buffer(x if inputs else out)
         target = as_buffer(out) if outputs else source
-        block = source[1] // inputs if inputs else target[1]
+        input, input_bytes, dtype, _, _, _, source_gpu = source
+        output, output_bytes, output_dtype, writable, _, write_back, gpu = target
+        block = input_bytes // inputs if inputs else output_bytes
         if inputs and outputs:
-            _require_alike(name, source, target, inputs, outputs)
-            own_block = name.endswith("gather") and source[0] == target[0] + self.rank * block
+            fits = block * inputs == input_bytes and block * outputs == output_bytes
             if (
-                source[0] < target[0] + target[1]
-                and target[0] < source[0] + source[1]
-                and not own_block
+                not fits
+                or dtype != output_dtype
+                or gpu
+                or source_gpu
+                or block % DTYPES[dtype].itemsize
             ):
-                target = as_buffer(out, copied=True)
-        address, _, dtype, writable, owner, write_back, gpu = target
-        _require_writable(name, writable or not outputs)
+                require_alike(name, source, target, inputs, outputs)
+            overlap = input < output + output_bytes and output < input + input_bytes
+            if overlap and not (name.endswith("gather") and input == output + self.rank * block):
+                output, _, _, writable, _, write_back, gpu = target = as_buffer(out, copied=True)
+        if outputs and not writable:
+            require_writable(name, writable)
         call = self._call(name, block, dtype, op, root, gpu and gpu[0])
-        keep, finish = (source[4], owner), write_back if outputs else None
-        return self._submit(self._stream, call, source[0], address, keep, finish, gpu, async_op)
+        keep, finish = (source, target), write_back if outputs else None
+        if async_op or gpu or finish or call.request:
+            return self._submit(self._stream, call, input, output, keep, finish, gpu, async_op)
+        self._runner.run(self._stream, call, input, output, 0, keep)
+        return None
 
     def _submit(
         self,
@@ -365,40 +384,11 @@ class Communicator:
             self.tuner.in_step.append((request, work))
             return work
         if async_op:
-            return self._runner.start(*what, finish)
+            manner = Manner.BLOCKING if async_op is _WAITED_FOR else Manner.ASYNCHRONOUS
+            return self._runner.start(*what, finish, manner)
         timing = self._runner.run(*what)
         if finish:
             finish()
         if request and timing:
             self.tuner.note([(request, timing)], Manner.BLOCKING)
         return None
-
-
-def _checked_tag(tag: int) -> int:
-    if not hasattr(tag, "__index__"):
-        raise ArgumentError(f"tag={tag!r} is not a whole number")
-    return operator.index(tag)
-
-
-def _require_writable(name: str, writable: bool) -> None:
-    if not writable:
-        raise ArgumentError(f"{name} writes its result to the array, but that is read-only")
-
-
-def _require_alike(name: str, source: Buffer, target: Buffer, inputs: int, outputs: int) -> None:
-    if source[2] != target[2]:
-        raise ArgumentError(f"{name} has an input of {source[2]} and an output of {target[2]}")
-    if (source[6] and source[6][0]) != (target[6] and target[6][0]):
-        raise ArgumentError(f"{name} has its input and its output on different devices")
-    itemsize = DTYPES[source[2]].itemsize
-    if source[1] % (inputs * itemsize) or source[1] * outputs != target[1] * inputs:
-        raise ArgumentError(
-            f"{name} has an input of {source[1] // itemsize} elements and an output of "
-            f"{target[1] // itemsize}, which are not {inputs} and {outputs} equal blocks"
-        )
-
-
-def _require_residual(residual: Buffer, x: Buffer) -> None:
-    _require_alike("allreduce", residual, x, 1, 1)
-    if residual[5] or not residual[3] or abs(residual[0] - x[0]) < x[1]:
-        raise ArgumentError("a residual must be contiguous and writable, and apart from the array")

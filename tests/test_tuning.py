@@ -70,7 +70,7 @@ def test_a_changed_network_starts_the_search_again():
 
 def tuned_sums(calls, settings, mixed=False):
     with bpcm.init(**settings) as comm:
-        x = np.random.default_rng(comm.rank).normal(size=600_000).astype("f4")
+        x = np.random.default_rng(comm.rank).normal(size=1_500_000).astype("f4")
         digests, tried = set(), []
         for number in range(calls):
             work = comm.allreduce(y := x.copy(), async_op=mixed and (number + comm.rank) % 7 == 0)

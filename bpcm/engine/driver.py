@@ -77,10 +77,11 @@ def serve(request: int, subject: int, call: int, input: int, output: int, after:
 
 
 def start(op: int, stream: int, call: int, input: int, output: int, after: int) -> int:
-    """Submit an operation for the progress thread to run."""
+    """Submit an operation for the progress thread to run, or for a caller that is about to wait."""
     engine = view(Stream, stream).engine
     submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output, after)
-    _rouse(engine)
+    if view(Operation, op).manners != Manner.BLOCKING:
+        _rouse(engine)
     return 0
 
 
@@ -202,13 +203,18 @@ def _sweep(engine: Engine, op: Operation) -> bool:
     if engine.failure.cause:
         abort_transports(engine)
     moved = advance_all(engine)
-    if engine.failure.cause or (op and op.state != State.PENDING):
+    if engine.failure.cause:
         return moved
+    is_over = bool(op) and op.state != State.PENDING
     transport = engine.transports
     while transport:
-        if engine.active.first or transport.descriptor >= 0:
+        if (
+            transport.must_poll
+            if is_over
+            else engine.active.first.address or transport.descriptor >= 0
+        ):
             moved |= invoke(transport.poll, transport.address) != 0
-        if transport.spoiled_by:
+        if transport.spoiled_by and not is_over:
             fail(engine, Cause.PEER_FAILED, transport.spoiled_by - 1, view(Header, 0))
         transport = transport.next
     return moved

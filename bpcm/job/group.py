@@ -68,6 +68,14 @@ class Group:
             raise ArgumentError(f"{role}={rank!r} is not one of the ranks 0 to {self.size - 1}")
         return operator.index(rank)
 
+    def blocks_of(self, name: str, root: int) -> tuple[int, int]:
+        """How many this rank's input and output have."""
+        collective, at_root = COLLECTIVES[name], self.checked_rank(root, "root") == self.rank
+        assert collective.input
+        return collective.input.count(self.size, at_root), collective.output.count(
+            self.size, at_root
+        )
+
     def prepare(
         self,
         name: str,

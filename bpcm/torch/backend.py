@@ -157,15 +157,24 @@ class BpcmGroup(dist.ProcessGroup):
     def gather(self, outs: list[list[Tensor]], xs: list[Tensor], opts: Any) -> TorchWork:
         x, later, root = _only(xs), self._begin(opts), opts.rootRank
         blocks = self._one_each(_only(outs), x, equal=True) if root == self.comm.rank else []
+        if x.nbytes >= _TOO_LARGE_TO_STAGE:
+            work = self.comm.alltoallv(
+                blocks or self._only_for(None), self._only_for(root, x), async_op=later
+            )
+            return self._handle([work], blocks)
         flat = x.new_empty(len(blocks), x.numel())
         return self._handle([self.comm.gather(flat, x, root, async_op=later)], blocks, flat)
 
     def scatter(self, outs: list[Tensor], xs: list[list[Tensor]], opts: Any) -> TorchWork:
         out, later, root = _only(outs), self._begin(opts), opts.rootRank
-        flat = (
-            _joined(self._one_each(_only(xs), out, equal=True)) if root == self.comm.rank else None
-        )
-        return self._handle([self.comm.scatter(out, flat, root, async_op=later)], outs)
+        blocks = self._one_each(_only(xs), out, equal=True) if root == self.comm.rank else []
+        if out.nbytes >= _TOO_LARGE_TO_STAGE:
+            work = self.comm.alltoallv(
+                self._only_for(root, out), blocks or self._only_for(None), async_op=later
+            )
+        else:
+            work = self.comm.scatter(out, _joined(blocks) if blocks else None, root, async_op=later)
+        return self._handle([work], outs)
 
     def alltoall(self, outs: list[Tensor], xs: list[Tensor], opts: Any = None) -> TorchWork:
         return self._handle([self.comm.alltoallv(outs, xs, async_op=self._begin(opts))], outs)
@@ -250,6 +259,9 @@ class BpcmGroup(dist.ProcessGroup):
         if self._profiled and (end_with := self._profiled.pop(threading.get_ident(), None)):
             end_with(work)
         return TorchWork(work, results, self._order)
+
+    def _only_for(self, rank: int | None, x: Tensor | None = None) -> list[Tensor | None]:
+        return [x if each == rank else None for each in range(self.comm.size)]
 
     def _one_each(self, blocks: list[Tensor], like: Tensor, equal: bool = False) -> list[Tensor]:
         if len(blocks) != self.comm.size:

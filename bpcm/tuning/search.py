@@ -18,6 +18,8 @@ MOST_STEPS, MOST_TRIALS, CONTESTS = 170, 10, 2
 MARGIN, HOPELESS = 0.98, 1.4
 #: Trials won, less trials lost.
 LEAD_TO_WIN, LEAD_TO_LOSE = 4, -2
+#: Agreeing on the times of a quicker operation would cost more than tuning could gain.
+QUICKEST = 500e-6
 #: Once settled it measures this rarely. A lasting change by this factor starts the search again.
 WATCH_EVERY, CHANGE = 50, 1.25
 
@@ -37,7 +39,9 @@ def search(
     """`usual` is the seconds that `best` took in an earlier job, if one has found it."""
     evidence = yield Turn(best, WARM_UP)
     while True:
-        if usual and (yield from _still_holds(best, usual, evidence)):
+        if evidence.seconds < QUICKEST or (
+            usual and (yield from _still_holds(best, usual, evidence))
+        ):
             evidence = yield Turn(best, WATCH_EVERY)
             continue
         recent = deque([evidence.seconds], maxlen=5)

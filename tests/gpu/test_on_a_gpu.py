@@ -13,6 +13,7 @@ from testbed.ranks import Ranks, run
 from tests.support import check_collectives, failure_of, ramp, ramp_sum
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+needs_ucxx = pytest.mark.skipif(not importlib.util.find_spec("ucxx"), reason="needs UCXX")
 
 #: Settings and placement that make each path the best that there is.
 PATHS = {
@@ -195,3 +196,65 @@ def test_a_killed_rank_is_named():
         ranks.reached("summing")
         ranks.processes[1].kill()
         assert all("rank 1" in text for text in ranks.results([0, 2]))
+
+
+def codecs_match_the_host():
+    import torch
+
+    import bpcm
+
+    device = own_gpu()
+    with bpcm.init() as comm:
+        for codec in ("bf16", "fp16", "int8"):
+            for count in (1, 61, 700_003):
+                given = torch.randn(count, generator=torch.manual_seed(comm.rank)).exp()
+                given[5:9] = torch.tensor([1e-41, -0.0, 1e30, torch.inf])[: len(given[5:9])]
+                results = []
+                for place in ("cpu", device):
+                    residual = torch.zeros(count, device=place)
+                    for _ in range(3):
+                        x = given.to(place, copy=True)
+                        comm.allreduce(x, "avg", codec=codec, residual=residual)
+                    results.append(torch.cat([x, residual]).cpu().view(torch.int32))
+                assert torch.equal(*results), (codec, count)
+
+
+@needs_ucxx
+def test_codecs_give_the_hosts_bits():
+    run(codecs_match_the_host, "aabc")
+
+
+def training_on_a_gpu():
+    import torch
+
+    from bpcm.torch import KStepAverager
+    from tests import test_training
+
+    device = own_gpu()
+    torch.backends.cudnn.deterministic = True
+    test_training.pipelined_and_plain("cuda")
+    model = torch.nn.BatchNorm1d(100_000).to(device)
+    averager = KStepAverager(model, 2, overlap=True, adaptive=True)
+    for _ in range(4):
+        model.bias.data += averager.comm.rank
+        averager.step()
+    averager.finish()
+    assert (model.bias == 2).all()
+
+
+@needs_ucxx
+def test_pipelining_and_averaging():
+    run(training_on_a_gpu, "ab")
+
+
+def test_the_topology_has_the_gpus_that_torch_has():
+    import torch
+
+    from bpcm.topology.machine import read_machine
+
+    pytest.importorskip("pynvml")
+    found = {gpu.uuid: gpu for gpu in read_machine().gpus}
+    for index in range(torch.cuda.device_count()):
+        about = torch.cuda.get_device_properties(index)
+        gpu = found[f"GPU-{about.uuid}"]
+        assert (gpu.name, int(gpu.path[-1].split(":")[1], 16)) == (about.name, about.pci_bus_id)

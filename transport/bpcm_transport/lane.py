@@ -57,6 +57,8 @@ class Transport(Struct):
     abort: int
     #: -1 if there is none. A transport that has one needs polling even while no operation runs.
     descriptor: int
+    #: It has put something off until its next poll, which must come even if the operation is over.
+    must_poll: int
     #: 1 + the rank of a peer whose last payload cannot be trusted.
     spoiled_by: Atomic
     next: "Transport"

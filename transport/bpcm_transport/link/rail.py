@@ -87,6 +87,7 @@ def new_state(secret: bytes, mac: int, port: int, largest_frame: int) -> LinkRai
     return LinkRail.new(
         **{function.__name__: callback(function) for function in functions},
         sends_again=True,
+        copies=True,
         socket=-1,
         mac=mac,
         port=port,

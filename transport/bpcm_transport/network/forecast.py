@@ -29,6 +29,8 @@ QUANTUM = 500 * MICROSECOND
 SMALLEST_FRAGMENT = 8 * 1024
 #: How far ahead a path is filled: enough to bridge a thread's being descheduled.
 QUEUE = 2 * MILLISECOND
+#: But what the kernel copies should still be in the cache when it is copied again.
+CACHED_BYTES = 1024 * 1024
 #: Latencies this close count as equal.
 JITTER = 5 * MICROSECOND
 #: Clocks may drift apart by one part in this many.
@@ -74,6 +76,10 @@ def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
 
 @compiled
 def is_full(path: Path, time: int) -> bool:
+    round_trip = max(path.forecast.skew + path.stopwatch.skew, 0)  # the clocks' difference cancels
+    queued = path.sent - path.landed - 2 * round_trip * path.forecast.rate
+    if path.rail.copies and queued > CACHED_BYTES:
+        return True
     return path.sent > path.landed and path.forecast.free_at - time > QUEUE
 
 

@@ -44,6 +44,8 @@ class Rail(Struct):
     bit: int
     #: While this is 0 it reads no payload, whether that has landed or not.
     borrowing: int
+    #: Payloads pass through the kernel's buffers.
+    copies: int
     #: It sends lost frames again itself, so it needs polling until no packet is unconfirmed.
     sends_again: int
     unconfirmed: int

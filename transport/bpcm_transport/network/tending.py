@@ -34,7 +34,9 @@ def poll(address: int) -> int:
     for index in range(network.rail_count):
         rail = view(Rail, network.rails[index])
         moved |= invoke(rail.poll, rail.address) != 0
-    return _tend_listed(network) | moved if network.listed else moved
+    # What the engine sends in answer can carry the acknowledgements, so it goes first.
+    network.must_poll = moved and not network.must_poll
+    return _tend_listed(network) | moved if network.listed and not network.must_poll else moved
 
 
 def arm(address: int) -> int:

@@ -108,6 +108,7 @@ class UcxRailDriver:
             on_fetched=callback(messages.on_fetched),
             fetch_from=_FETCH_FROM if spec.verbs_device else LARGEST_FRAGMENT + 1,
             on_sent=callback(messages.on_sent),
+            copies=not spec.verbs_device,
             worker=self._worker.handle,
             sender=self._sender.handle,
         )
