@@ -42,7 +42,7 @@ def median_seconds(call, barrier, rewrite, check, goes_on):
             barrier()
         check()
         elapsed = time.perf_counter() - began
-        if not goes_on(elapsed < 0.1 or (len(seconds) < 12 and elapsed < 1.5)):
+        if not goes_on(elapsed < 0.05 or (len(seconds) < 12 and elapsed < 0.7)):
             return statistics.median(seconds[1 + len(seconds) // 5 :])
         batch = len(seconds)
 

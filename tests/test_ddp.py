@@ -62,9 +62,15 @@ def test_one_node():
 
 
 @pytest.mark.parametrize("per_host", [1, 2])
-def test_two_hosts(cluster, per_host):
+def test_two_hosts(cluster, per_host, tmp_path):
+    (config := tmp_path / "c.toml").write_text("skip_zeros = false")  # so that bytes can be counted
     hosts = cluster(2, [None, None]).hosts
-    digests, sent = zip(*run(compare_with_gloo, sorted(hosts * per_host, key=str)), strict=True)
+    digests, sent = zip(
+        *run(
+            compare_with_gloo, sorted(hosts * per_host, key=str), env={"BPCM_CONFIG": str(config)}
+        ),
+        strict=True,
+    )
     assert len(set(digests)) == 1
     assert sum(sent) > 2 * 12 * 4_000_000  # both ways, in every step
 
