@@ -32,13 +32,27 @@ def measure(where, cases, ours=("bpcm", "numpy")):
     """The seconds by case and contender. `where` is a number of ranks or a cluster."""
     on_one_node = isinstance(where, int)
     found = {case: {} for case in cases}
-    for number, env in enumerate([{}] if on_one_node else peers.gloo_interfaces(where)):
-        names = ["gloo", *(() if number else ours)]
+    gloo_settings = [{}] if on_one_node else peers.gloo_interfaces(where)
+    runs = [
+        (["gloo", *ours], cases, gloo_settings[0]),
+        *((["gloo"], cases, env) for env in gloo_settings[1:]),
+    ]
+    # Open MPI has a run for each of its algorithms, so where those matter the others get as many.
+    is_fast = on_one_node or not any(where.rates)
+    if is_fast and (where if on_one_node else len(where.hosts)) == 2:
+        runs += [(["gloo", *ours], peers.allreduces(cases), {})] * (
+            len(peers.ALLREDUCE_ALGORITHMS) - 1
+        )
+    for names, some, env in runs:
         with Ranks(
-            timing.times, where if on_one_node else where.hosts, names, cases, env=env
+            timing.times,
+            where if on_one_node else where.hosts,
+            names,
+            some,
+            env=env or gloo_settings[0],
         ) as ranks:
             by_rank = ranks.results(timeout=1800)
-        for case, *rows in zip(cases, *by_rank, strict=True):
+        for case, *rows in zip(some, *by_rank, strict=True):
             for name, times in zip(names, zip(*rows, strict=True), strict=True):
                 if times[0]:
                     found[case][name] = min(found[case].get(name, math.inf), max(times))

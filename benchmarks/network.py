@@ -10,7 +10,7 @@ SETTINGS = {
     "4 hosts, one unshaped link each": (4, [None], 0, matrix.timing.SHAPES),
     "2 hosts, 4 x 1000 Mbit/s": (2, [1000] * 4, 0, SOME),
     "2 hosts, 2000 + 1000 + 500 + 100": (2, [2000, 1000, 500, 100], 0, SOME[:2]),
-    "2 hosts, 4 x 1000; one loses 5%": (2, [1000] * 4, 5, SOME[:1]),
+    "2 hosts, 4 x 1000; one loses 2%": (2, [1000] * 4, 2, SOME[:1]),
     "3 hosts, 2 x 1000": (3, [1000] * 2, 0, SOME[:1]),
 }
 
@@ -23,8 +23,8 @@ def main():
             cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
         with Cluster(hosts, rails) as cluster:
             cluster.cut(cluster.rails[-1], loss=loss)
+            cluster.is_lossy = bool(loss)
             results[setting] = matrix.measure(cluster, cases)
-        if hosts == 2:
-            matrix.allreduce_table(setting, results[setting])
+        matrix.allreduce_table(setting, results[setting])
     matrix.summary(results)
     matrix.draw(results, "network")

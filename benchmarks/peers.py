@@ -35,19 +35,22 @@ def gloo_interfaces(cluster):
     return [{"GLOO_SOCKET_IFNAME": rails} for rails in choices]
 
 
+def allreduces(cases):
+    return [case for case in cases if case[::2] == ("allreduce", "float32")]
+
+
 def open_mpi(where, cases):
     """`where` is a number of ranks or a cluster. For allreduce, the best of its algorithms."""
     options = "--mca pml ob1 --mca coll ^ucc --mca btl self,sm"
     if not isinstance(where, int):
         options = options.replace("sm", f"tcp --mca btl_tcp_if_include {','.join(where.rails)}")
-    best = _run(where, options, cases)
-    allreduces = [index for index, case in enumerate(cases) if case[0] == "allreduce"]
-    for algorithm in ALLREDUCE_ALGORITHMS[1:]:
+    best, some = dict(zip(cases, _run(where, options, cases), strict=True)), allreduces(cases)
+    # Where packets are lost, one run takes it minutes.
+    for algorithm in ALLREDUCE_ALGORITHMS[1:] if not getattr(where, "is_lossy", False) else ():
         tuning = f"coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm {algorithm}"
-        found = _run(where, f"{options} --mca {tuning}", [cases[index] for index in allreduces])
-        for index, seconds in zip(allreduces, found, strict=True):
-            best[index] = min(best[index], seconds)
-    return best
+        for case, seconds in zip(some, _run(where, f"{options} --mca {tuning}", some), strict=True):
+            best[case] = min(best[case], seconds)
+    return list(best.values())
 
 
 def open_mpi_with_ucc(where, cases):

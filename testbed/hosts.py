@@ -81,7 +81,7 @@ class Cluster:
         name = f"bpcm-{secrets.token_hex(3)}"
         self.hosts = [Host(f"{name}-{h}", f"10.200.0.{h + 1}") for h in range(hosts)]
         self.rails = [f"rail{r}" for r in range(len(rails))]
-        self.switch, self._rates, self._mtu = Host(f"{name}-switch"), rails, mtu
+        self.switch, self.rates, self._mtu = Host(f"{name}-switch"), rails, mtu
         self._one_subnet, self._bare = one_subnet, [f"rail{r}" for r in bare]
         self._made: list[Host] = []
 
@@ -155,7 +155,7 @@ class Cluster:
                     if rail not in self._bare
                 ),
             )
-        for rail, mbit in zip(self.rails, self._rates, strict=True):
+        for rail, mbit in zip(self.rails, self.rates, strict=True):
             if mbit:
                 self.shape(rail, mbit)
         for host in self.hosts:  # the kernel reports a link as running up to a second late

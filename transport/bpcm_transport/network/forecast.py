@@ -25,7 +25,7 @@ TIMED_FROM = 4096
 #: The rate is that of about this much of the path's latest busy time.
 MEMORY = 30 * MILLISECOND
 #: A fragment occupies its path for about this long, which bounds how unevenly the paths finish.
-QUANTUM = 500 * MICROSECOND
+QUANTUM, SHORTEST_QUANTUM = 500 * MICROSECOND, 100 * MICROSECOND
 SMALLEST_FRAGMENT = 8 * 1024
 #: How far ahead a path is filled: enough to bridge a thread's being descheduled.
 QUEUE = 2 * MILLISECOND
@@ -66,12 +66,28 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
 @compiled
 def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
     most = LARGEST_FRAGMENT
-    if lane.path_count > 1:
-        rate = min(path.forecast.rate, path.rail.limit or path.forecast.rate)
-        most = min(most, max(int(rate * QUANTUM), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
+    if lane.path_count > 1 and nbytes > SMALLEST_FRAGMENT:
+        rate = _rate(path)
+        # With little else on its way, a message is spread over all paths.
+        spread = (nbytes + lane.undelivered_bytes) / summed_rate(lane)
+        quantum = max(min(QUANTUM, spread), SHORTEST_QUANTUM)
+        most = min(most, max(int(rate * quantum), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
         if nbytes <= min(most + most // 2, LARGEST_FRAGMENT):
             return nbytes  # rather than leave a sliver
     return min(nbytes, most)
+
+
+@compiled
+def summed_rate(lane: StripedLane) -> float:
+    total = 1e-9
+    for index in range(lane.path_count):
+        total += _rate(lane.paths[index]) * (lane.paths[index].up != 0)
+    return total
+
+
+@compiled
+def _rate(path: Path) -> float:
+    return min(path.forecast.rate, path.rail.limit or path.forecast.rate)
 
 
 @compiled

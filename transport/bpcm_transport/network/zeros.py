@@ -8,6 +8,7 @@ from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, move_bytes, stack_page, zero_bytes
 from bpcm_transport.native.structs import words
+from bpcm_transport.network.forecast import summed_rate
 from bpcm_transport.network.layout import LARGEST_FRAGMENT, StripedLane
 
 BITS = 64
@@ -22,15 +23,12 @@ LEAST_SAVING = 0.1
 @compiled
 def pays(lane: StripedLane, payload: int, nbytes: int) -> bool:
     """By a few samples, which is all that dense data is charged."""
-    blocks, zeros, rate = nbytes // GRAIN, 0, 0.0
+    blocks, zeros = nbytes // GRAIN, 0
     for sample in range(SAMPLES):
         # Steps of the golden ratio fall in with no row length.
         block = (sample * 40503 & 0xFFFF) * blocks >> 16
         zeros += _is_zero(payload + block * GRAIN)
-    for index in range(lane.path_count):
-        path = lane.paths[index]
-        rate += min(path.forecast.rate, path.rail.limit or path.forecast.rate) * (path.up != 0)
-    return zeros / SAMPLES > max(COST * rate, LEAST_SAVING)
+    return zeros / SAMPLES > max(COST * summed_rate(lane), LEAST_SAVING)
 
 
 @compiled
