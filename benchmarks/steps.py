@@ -88,7 +88,7 @@ def main():
     heading()
     for name in THE_USUAL:
         compare("One node, 2 ranks", name, 2)
-    compare("The same, with batches of 16", "ResNet-50", 2, [{}], 7, False, 8)
+    compare("One node, 2 ranks, batches of 16", "ResNet-50", 2, [{}], 7, False, 8)
     for name in THE_USUAL[:2]:
         compare("One node, 8 ranks", name, 8)
     for rails, names in (

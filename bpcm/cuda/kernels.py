@@ -154,9 +154,8 @@ reduce(float* out, float* residual, const float* source, long long nbytes) {
     for (int i = threadIdx.x; JOB == DECODE && i < here * WORDS; i += THREADS)
       tile[i] = ((const int*)source)[first * WORDS + i];
     __syncthreads();
-    if (threadIdx.x < here)
-      code(out, residual, source, count, first + threadIdx.x,
-           (unsigned char*)(tile + threadIdx.x * WORDS), JOB);
+    for (int i = threadIdx.x; i < here; i += THREADS)
+      code(out, residual, source, count, first + i, (unsigned char*)(tile + i * WORDS), JOB);
     __syncthreads();
     for (int i = threadIdx.x; JOB == ENCODE && i < here * WORDS; i += THREADS)
       ((int*)out)[first * WORDS + i] = tile[i];
