@@ -35,7 +35,7 @@ def network(segment, algorithm, rails="all"):
             1
             + 0.08 * abs(math.log2(t.segment / segment))
             + 0.15 * (t.algorithm != algorithm)
-            + 0.1 * (t.rails != rails)
+            + 0.3 * (t.rails != rails)
         )
     )
 
@@ -116,11 +116,11 @@ def hooked_steps():
     import bpcm.torch
 
     torch.distributed.init_process_group("gloo")
-    layers = torch.nn.Sequential(*(torch.nn.Linear(n, 600) for n in (700, 600, 600)))
+    layers = torch.nn.Sequential(*(torch.nn.Linear(n, 1500) for n in (1700, 1500, 1500)))
     ddp = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
     comm, tried = bpcm.torch.register(ddp).comm, []
     for _ in range(30):
-        ddp(torch.ones(700)).sum().backward()
+        ddp(torch.ones(1700)).sum().backward()
         tried.append([settings for settings, _ in comm.tuner.settings().values()][-2:])
     return tried
 

@@ -16,6 +16,8 @@ WARM_UP = 6
 MOST_STEPS, MOST_TRIALS, CONTESTS = 170, 10, 2
 #: A candidate wins a trial if it is this much quicker; one this much slower is not tried again.
 MARGIN, HOPELESS = 0.98, 1.4
+#: Noise must never cost a job a rail.
+RAIL_MARGIN = 0.85
 #: Trials won, less trials lost.
 LEAD_TO_WIN, LEAD_TO_LOSE = 4, -2
 #: Agreeing on the times of a quicker operation would cost more than tuning could gain.
@@ -72,12 +74,13 @@ def _contest(
     """The candidate's times, and whether it wins. The two take turns, so a slow spell hits both."""
     times: list[float] = []
     lead = 0
+    margin = RAIL_MARGIN if candidate.rails == "fast" != best.rails else MARGIN
     while len(times) < MOST_TRIALS and LEAD_TO_LOSE < lead < LEAD_TO_WIN:
         times.append((yield Turn(candidate)).seconds)
         if min(times) > HOPELESS * statistics.median(recent):
             return times, False
         recent.append((yield Turn(best)).seconds)
-        lead += 1 if times[-1] < MARGIN * recent[-1] else -1
+        lead += 1 if times[-1] < margin * recent[-1] else -1
     return times, lead > 2
 
 

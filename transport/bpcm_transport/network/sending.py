@@ -31,7 +31,7 @@ from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
-UNUSED = 50 * MILLISECOND
+UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
 #: In place of a fragment's number.
 ACKNOWLEDGEMENT, PADDING = -1, -2
 
@@ -45,6 +45,8 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     if index < 0:
         return FULL
     pause = pause_of(lane.paths[index].rail, nbytes >= TIMED_FROM, time)
+    if lane.paths[index].rail.bit & lane.shunned_rails:  # the others may just not be up yet
+        pause = max(pause, lane.first_heard_at + CONNECTING - time)
     if pause:
         resume_by(lane.network, time + pause)
         return FULL
