@@ -19,7 +19,7 @@ from testbed.ranks import Ranks, run
 NBYTES = 25 * 2**20
 
 
-def sums(folder, nbytes=NBYTES, pause=0.0):
+def sums(folder, nbytes=NBYTES):
     """When each call ended."""
     import bpcm
 
@@ -31,7 +31,6 @@ def sums(folder, nbytes=NBYTES, pause=0.0):
             for work in [comm.allreduce(each, "max", async_op=True) for each in (x, stop)]:
                 work.wait()
             ends.append(time.time())
-            time.sleep(pause)
         return ends
 
 

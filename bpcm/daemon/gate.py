@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import struct
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,6 +16,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from bpcm.daemon import protocol
 from bpcm.errors import ConfigError
+from bpcm_transport.credentials import peer_of
 
 #: For one user, or one remote address.
 MOST_CONNECTIONS, MOST_WAITING = 512, 16
@@ -186,10 +186,7 @@ class Gate:
 def _identify(connection: socket.socket) -> tuple[int | str, int]:
     if connection.family != socket.AF_UNIX:
         return connection.getpeername()[0], 0
-    pid, uid, _ = struct.unpack(
-        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    )
-    return uid, pid
+    return peer_of(connection)
 
 
 def _hang_up(descriptor: int) -> None:

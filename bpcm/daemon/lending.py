@@ -8,7 +8,6 @@ namespace ends with the socket, so the daemon has nothing to clear up.
 import os
 import secrets
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from contextlib import suppress
 from bpcm.daemon import protocol
 from bpcm.daemon.client import ask_daemon
 from bpcm.errors import ConfigError
+from bpcm_transport.credentials import peer_of
 from bpcm_transport.link import ports
 
 SECONDS = 30
@@ -42,8 +42,7 @@ def lend(request: protocol.LendPort, uid: int) -> None:
         rank.settimeout(SECONDS)
         try:
             rank.connect(_PREFIX + request.reply_to)
-            credentials = rank.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("iII", credentials)[1] != uid:
+            if peer_of(rank)[0] != uid:
                 raise ConfigError("another user listens where the port was to go")
             with _confined_socket(request.rail, request.port) as link:
                 socket.send_fds(rank, [request.token.encode()], [link.fileno()])

@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from bpcm_transport.credentials import peer_of
 from bpcm_transport.lane import TransportError
 
 _GREETING = struct.Struct("<q16s")  # rank, the job's secret
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 def exchange_descriptors(
@@ -73,8 +73,7 @@ def _connect(name: str, deadline: float) -> socket.socket:
 
 
 def _same_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+    return peer_of(connection)[0] == os.geteuid()
 
 
 def _socket() -> socket.socket:
