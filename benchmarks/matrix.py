@@ -1,10 +1,14 @@
 """Every collective through each interface, beside the peers: on one node, and between hosts."""
 
+import functools
 import itertools
 import math
 import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
 
-from benchmarks import peers, report, timing
+from benchmarks import peers, report, timing, turns
 from testbed.ranks import Ranks
 
 KIB, MIB = 2**10, 2**20
@@ -19,6 +23,16 @@ NAMES = {
 }
 #: A peer is compared with the interface that is like its own.
 RIVALS = {"gloo": "bpcm", "mpi": "numpy", "ucc": "numpy"}
+#: A peer that is not beaten by this factor takes more turns with its rival, up to so many in all.
+CLOSE, MOST_TURNS = 1.4, 7
+
+
+class Entrant(NamedTuple):
+    """A contender with one of its settings."""
+
+    name: str
+    seconds: Callable
+    takes: Callable
 
 
 def cases_of(sizes, dtypes, names=timing.SHAPES):
@@ -30,39 +44,66 @@ def cases_of(sizes, dtypes, names=timing.SHAPES):
 
 def measure(where, cases, ours=("bpcm", "numpy")):
     """The seconds by case and contender. `where` is a number of ranks or a cluster."""
+    with ExitStack() as jobs:
+        entrants = list(_entrants(jobs, where, ours))
+        return {case: race([each for each in entrants if each.takes(case)], case) for case in cases}
+
+
+def race(entrants, case):
+    """Each contender's median turn, at its best setting."""
+    times = {each: [] for each in entrants}
+    racing = entrants
+    for _ in range(MOST_TURNS):
+        for each in racing:
+            times[each].append(each.seconds(case))
+        medians = {each: statistics.median(times[each]) for each in entrants}
+        best = {each.name: medians[each] for each in sorted(entrants, key=medians.get)[::-1]}
+        close = [
+            each
+            for each in entrants
+            if each.name in RIVALS
+            and medians[each] < CLOSE * min(best[RIVALS[each.name]], best[each.name])
+        ]
+        racing = close + [e for e in entrants if e.name in {RIVALS[peer.name] for peer in close}]
+    return best
+
+
+def _entrants(jobs, where, ours):
     on_one_node = isinstance(where, int)
-    found = {case: {} for case in cases}
-    gloo_settings = [{}] if on_one_node else peers.gloo_interfaces(where)
-    runs = [
-        (["gloo", *ours], cases, gloo_settings[0]),
-        *((["gloo"], cases, env) for env in gloo_settings[1:]),
-    ]
-    # Open MPI has a run for each of its algorithms, so where those matter the others get as many.
-    is_fast = on_one_node or not any(where.rates)
-    if is_fast and (where if on_one_node else len(where.hosts)) == 2:
-        runs += [(["gloo", *ours], peers.allreduces(cases), {})] * (
-            len(peers.ALLREDUCE_ALGORITHMS) - 1
-        )
-    for names, some, env in runs:
-        with Ranks(
-            timing.times,
-            where if on_one_node else where.hosts,
-            names,
-            some,
-            env=env or gloo_settings[0],
-        ) as ranks:
-            by_rank = ranks.results(timeout=1800)
-        for case, *rows in zip(some, *by_rank, strict=True):
-            for name, times in zip(names, zip(*rows, strict=True), strict=True):
-                if times[0]:
-                    found[case][name] = min(found[case].get(name, math.inf), max(times))
-    plain = [case for case in cases if case[2] == "float32" and " " not in case[0]]
-    for name, start in (("mpi", peers.open_mpi), ("ucc", peers.open_mpi_with_ucc)):
-        for case, seconds in (
-            zip(plain, start(where, plain), strict=True) if peers.has_open_mpi() else ()
-        ):
-            found[case][name] = seconds
-    return found
+    size = where if on_one_node else len(where.hosts)
+    for number, env in enumerate([{}] if on_one_node else peers.gloo_interfaces(where)):
+        names = ["gloo"] if number else ["gloo", *ours]
+        start = functools.partial(_ranks, where if on_one_node else where.hosts, names, env)
+        seconds = jobs.enter_context(turns.job(start, size))
+        for name in names:
+            takes = bool if name in ("gloo", "bpcm") else _is_not_torchs
+            yield Entrant(name, functools.partial(seconds, name), takes)
+    if not peers.has_open_mpi():
+        return
+    own_choice, *forced = peers.open_mpi_options(where)
+    settings = [("mpi", own_choice, _is_for_mpi)]
+    settings += [("mpi", options, _is_allreduce) for options in forced]
+    settings += [("ucc", options, _is_for_mpi) for options in peers.ucc_options(where)]
+    for name, options, takes in settings:
+        start = functools.partial(peers.open_mpi, where, options)
+        seconds = jobs.enter_context(turns.job(start, size))
+        yield Entrant(name, functools.partial(seconds, "mpi"), takes)
+
+
+def _ranks(where, names, env, path):
+    return Ranks(timing.serve, where, path, names, env=env)
+
+
+def _is_not_torchs(case):
+    return " " not in case[0]
+
+
+def _is_for_mpi(case):
+    return _is_not_torchs(case) and case[2] == "float32"
+
+
+def _is_allreduce(case):
+    return case[::2] == ("allreduce", "float32")
 
 
 def allreduce_table(title, found):

@@ -23,7 +23,6 @@ def main():
             cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
         with Cluster(hosts, rails) as cluster:
             cluster.cut(cluster.rails[-1], loss=loss)
-            cluster.is_lossy = bool(loss)
             results[setting] = matrix.measure(cluster, cases)
         matrix.allreduce_table(setting, results[setting])
     matrix.summary(results)

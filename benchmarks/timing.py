@@ -5,6 +5,7 @@ Open MPI's Python runs this file too, so it imports nothing but NumPy up here.
 
 import functools
 import json
+import socket
 import statistics
 import sys
 import time
@@ -26,6 +27,7 @@ SHAPES = {
     # Forms that only torch has.
     "allgather list": (False, True),
     "alltoall uneven": (True, True),
+    "DDP backward": (None, False),
 }
 
 
@@ -79,14 +81,18 @@ def case_seconds(contender, name, nbytes, dtype):
 
     ranks, mine = np.arange(1, n + 1), value(me + 1)
     expected = {"broadcast": 1, "scatter": 1, "barrier": me + 1, "send": 1 if me < 2 else me + 1}
+    expected["DDP backward"] = ranks.mean()
     expected = value(expected.get(name, ranks.sum() if "reduce" in name else ranks))
 
     def rewrite():
         x[:] = mine
 
     def check():
-        assert (name in ("reduce", "gather") and me) or (out == expected).all(), name
-        out[:] = 0
+        if name == "DDP backward":  # DDP divides before it adds
+            assert np.allclose(call().numpy(), expected), name
+        else:
+            assert (name in ("reduce", "gather") and me) or (out == expected).all(), name
+            out[:] = 0
 
     call = contender.prepare(name, out, x, dtype)
     return median_seconds(call, contender.barrier, rewrite, check, contender.any)
@@ -135,6 +141,8 @@ class Torch:
         import torch.distributed as dist
 
         out, x = (torch.from_numpy(each).view(getattr(torch, dtype)) for each in (out, x))
+        if name == "DDP backward":
+            return self._ddp(x)
         at_root, rows = self.rank == 0, [1] * self.size
         function, *arguments = {
             "allreduce": (dist.all_reduce, x),
@@ -152,6 +160,25 @@ class Torch:
         }[name]
         idle = name == "send" and self.rank > 1
         return int if idle else functools.partial(function, *arguments, group=self.group)
+
+    def _ddp(self, x):
+        """A model of one parameter, whose gradient is `x`. BPCM's has the hook."""
+        import torch
+
+        import bpcm.torch
+
+        model = torch.nn.Linear(x.numel(), 1, bias=False)
+        options = {"process_group": self.group, "gradient_as_bucket_view": True}
+        ddp = torch.nn.parallel.DistributedDataParallel(model, **options)
+        if self.group.name() == "bpcm":
+            bpcm.torch.register(ddp)
+
+        def step():
+            model.weight.grad = None
+            ddp(x).backward()
+            return model.weight.grad
+
+        return step
 
 
 class Mpi:
@@ -183,34 +210,34 @@ class Mpi:
         return int if name == "send" and self.rank > 1 else functools.partial(function, *arguments)
 
 
-def times(names, cases):
-    """For each case, the seconds of each contender in turn; None where it lacks that form."""
-    import bpcm
+def contender_named(name):
+    if name == "mpi":
+        return Mpi()
+    if name in ("numpy", "shared"):
+        import bpcm
 
-    contenders = {}
-    for name in names:
-        if name in ("gloo", "bpcm"):
-            import torch.distributed as dist
+        return Bpcm(bpcm.init(), shared=name == "shared")
+    import torch.distributed as dist
 
-            if not dist.is_initialized():
-                dist.init_process_group("gloo")
-            contenders[name] = Torch(dist.new_group(backend=name))
-        else:
-            contenders[name] = Bpcm(bpcm.init(), shared=name == "shared")
-    return [
-        [
-            None if " " in case[0] and isinstance(each, Bpcm) else case_seconds(each, *case)
-            for each in contenders.values()
-        ]
-        for case in cases
-    ]
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    return Torch(dist.new_group(backend=name))
 
 
-def allreduce_times(sizes, name="numpy"):
-    return [row[0] for row in times([name], [("allreduce", n, "float32") for n in sizes])]
+def serve(path, names):
+    """Times the cases that `turns.job` asks for."""
+    contenders = {name: contender_named(name) for name in names}
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        for line in connection.makefile():
+            name, case = json.loads(line)
+            connection.sendall(b"%r\n" % case_seconds(contenders[name], *case))
+
+
+def allreduce_times(sizes):
+    contender = contender_named("numpy")
+    return [case_seconds(contender, "allreduce", nbytes, "float32") for nbytes in sizes]
 
 
 if __name__ == "__main__":
-    mpi = Mpi()
-    if found := mpi.world.gather([case_seconds(mpi, *case) for case in json.loads(sys.argv[1])]):
-        print(json.dumps(found))
+    serve(sys.argv[1], ["mpi"])

@@ -1,0 +1,38 @@
+"""Keeps several jobs alive at once, asleep but for the one whose turn it is to be timed.
+
+The machine's speed drifts, so only contenders that take turns can be compared.
+"""
+
+import json
+import socket
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+#: For ranks to start, and for one case.
+PATIENCE_SECONDS = 300
+
+
+@contextmanager
+def job(start, ranks):
+    """Gives `seconds(contender, case)`, of the slowest rank.
+
+    `start(path)` is a context in which that many ranks run `timing.serve(path, ...)`.
+    """
+    with ExitStack() as stack:
+        path = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "turns"))
+        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        listener.settimeout(PATIENCE_SECONDS)
+        stack.enter_context(start(path))
+        lines = []
+        for _ in range(ranks):
+            with listener.accept()[0] as connection:
+                connection.settimeout(PATIENCE_SECONDS)
+                lines.append(stack.enter_context(connection.makefile("rw")))
+
+        def seconds(contender, case):
+            for line in lines:
+                print(json.dumps([contender, case]), file=line, flush=True)
+            return max(float(line.readline()) for line in lines)
+
+        yield seconds
