@@ -167,14 +167,19 @@ class Torch:
 
         import bpcm.torch
 
+        class Gradient(torch.autograd.Function):  # it allocates nothing, which would take longest
+            forward = staticmethod(lambda _, weight: torch.zeros(()))
+            backward = staticmethod(lambda *_: x)
+
         model = torch.nn.Linear(x.numel(), 1, bias=False)
+        model.forward = lambda _: Gradient.apply(model.weight)
         options = {"process_group": self.group, "gradient_as_bucket_view": True}
         ddp = torch.nn.parallel.DistributedDataParallel(model, **options)
         if self.group.name() == "bpcm":
             bpcm.torch.register(ddp)
 
         def step():
-            model.weight.grad = None
+            model.zero_grad(set_to_none=False)
             ddp(x).backward()
             return model.weight.grad
 

@@ -45,12 +45,8 @@ class Communicator:
         self, group: Group, identity: int | None = None, timeout: float | None = None
     ) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group, self._job, self._runner, self._call = (
-            group,
-            group.job,
-            group.job.runner,
-            group.call,
-        )
+        self._group, self._job, self._runner = group, group.job, group.job.runner
+        self._likeness = self._runner.likeness
         self._owns_job, self._identity = identity is None, identity or 0
         self._stream = self._runner.stream(self._identity, HISTORY)
         self._runner.lasting_streams.add(self._stream)
@@ -76,20 +72,12 @@ class Communicator:
         A `codec` sends float32 sums between nodes in fewer bytes. `residual`, an array like `x`
         that starts as zeros, then carries what rounding loses over to the next call.
         """
-        # Not by way of `_in_place`: for a few bytes, one more Python call is a tenth of the time.
-        address, nbytes, dtype, writable, _, write_back, gpu = target = as_buffer(x)
-        if not writable:
-            require_writable("allreduce", writable)
         if codec is None and residual is None:
-            call = self._call("allreduce", nbytes, dtype, op, 0, gpu and gpu[0])
-            if not (async_op or gpu or write_back or call.request):
-                self._runner.run(self._stream, call, address, address, 0, target)
-                return None
-            return self._submit(
-                self._stream, call, address, address, target, write_back, gpu, async_op
-            )
+            return self._in_place(self._group, self._stream, "allreduce", x, op, 0, True, async_op)
+        address, nbytes, dtype, writable, _, write_back, gpu = target = as_buffer(x)
+        require_writable("allreduce", writable)
         source = target if residual is None else checked_residual(residual, target)
-        call = self._call(
+        call = self._group.call(
             "allreduce", nbytes, dtype, op, 0, gpu and gpu[0], codec, source is not target
         )
         # Where the codec is not used, the input must be the array itself.
@@ -107,18 +95,18 @@ class Communicator:
         """Replace `x` by the root's."""
         writes = root != self.rank
         return self._in_place(
-            self._call, self._stream, "broadcast", x, "sum", root, writes, async_op
+            self._group, self._stream, "broadcast", x, "sum", root, writes, async_op
         )
 
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace the root's `x` by the reduction of all. The others' stay as they are."""
         writes = root == self.rank
-        return self._in_place(self._call, self._stream, "reduce", x, op, root, writes, async_op)
+        return self._in_place(self._group, self._stream, "reduce", x, op, root, writes, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
         return self._in_place(
-            self._call, self._stream, "barrier", _NOTHING, "sum", 0, True, async_op
+            self._group, self._stream, "barrier", _NOTHING, "sum", 0, True, async_op
         )
 
     def allgather(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
@@ -308,14 +296,14 @@ class Communicator:
         pair, stream = self._messages.route(source, target, tag)
         try:
             return self._in_place(
-                pair.call, stream, "message", x, "sum", 0, target == self.rank, async_op
+                pair, stream, "message", x, "sum", 0, target == self.rank, async_op
             )
         finally:
             self._runner.called[stream.id] = stream.submitted
 
     def _in_place(
         self,
-        prepare: Callable[..., Call],
+        group: Group,
         stream: Stream,
         name: str,
         x: Any,
@@ -324,18 +312,24 @@ class Communicator:
         writes: bool,
         async_op: bool,
     ) -> Any:
+        repeat = name, op, root, self._likeness(x, None)
+        if not async_op and (known := group.repeats.get(repeat)):
+            self._runner.run(stream, known[0], x, x, 0, x)
+            return None
         address, nbytes, dtype, writable, owner, write_back, gpu = as_buffer(x)
-        if not writes:
-            write_back = None
-        elif not writable:
+        if writes:
             require_writable(name, writable)
-        call = prepare(name, nbytes, dtype, op, root, gpu and gpu[0])
-        if async_op or gpu or write_back or call.request:
-            return self._submit(stream, call, address, address, owner, write_back, gpu, async_op)
-        self._runner.run(stream, call, address, address, 0, owner)
-        return None
+        call = group.call(name, nbytes, dtype, op, root, gpu and gpu[0])
+        if repeat[3] and not (async_op or call.request):
+            group.remember(repeat, call, x)
+        finish = write_back if writes else None
+        return self._submit(stream, call, address, address, owner, finish, gpu, async_op)
 
     def _exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
+        repeat = name, op, root, self._likeness(out, x)
+        if not async_op and (known := self._group.repeats.get(repeat)):
+            self._runner.run(self._stream, known[0], x, out, 0, (x, out))
+            return None
         inputs, outputs = self._blocks(name, root)
         source = as_buffer(x if inputs else out)
         target = as_buffer(out) if outputs else source
@@ -357,12 +351,11 @@ class Communicator:
                 output, _, _, writable, _, write_back, gpu = target = as_buffer(out, copied=True)
         if outputs and not writable:
             require_writable(name, writable)
-        call = self._call(name, block, dtype, op, root, gpu and gpu[0])
+        call = self._group.call(name, block, dtype, op, root, gpu and gpu[0])
+        if repeat[3] and not (async_op or write_back or call.request):
+            self._group.remember(repeat, call, out, x)
         keep, finish = (source, target), write_back if outputs else None
-        if async_op or gpu or finish or call.request:
-            return self._submit(self._stream, call, input, output, keep, finish, gpu, async_op)
-        self._runner.run(self._stream, call, input, output, 0, keep)
-        return None
+        return self._submit(self._stream, call, input, output, keep, finish, gpu, async_op)
 
     def _submit(
         self,

@@ -6,7 +6,7 @@ import msgspec
 
 from bpcm import errors
 
-VERSION = 2
+VERSION = 3
 LARGEST_MESSAGE = 64 * 1024 * 1024
 
 

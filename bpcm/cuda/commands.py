@@ -86,7 +86,7 @@ def command(
     return device.issued
 
 
-def poll(address: int) -> int:
+def poll(address: int, leaving: int) -> int:
     device = view(CudaDevice, address)
     before = device.released
     while device.released < device.issued:

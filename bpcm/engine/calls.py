@@ -1,7 +1,7 @@
 """Lays a plan out for one byte count: offsets, queues, and how much may be in flight."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ EAGER_BYTES = 64 * 1024
 #: Half of what a stream may claim, so that two large operations overlap.
 CLAIM_BYTES = MEMORY_IN_FLIGHT // 2
 CREDIT_BYTES = 512 * 1024
+#: What all ranks together may send to one that has not started the operation.
+HEAD_START_BYTES = 2 * 1024 * 1024
 PINNED = FIRST_SCRATCH + 1
 
 
@@ -39,6 +41,11 @@ class Geometry:
     def slices(self) -> int:
         return max(-(-self.unit // self.segment), 1)
 
+    def evened(self) -> "Geometry":
+        """With as many slices, all of one size: a sliver costs as many messages as any other."""
+        segment = -(-self.unit // (self.slices * self.grain)) * self.grain
+        return replace(self, segment=segment) if self.slices > 1 else self
+
     def widest(self, needed: int) -> int:
         """How many units a step may cover. A power of two, so that plans serve many sizes."""
         fitting = 1 << max(self.segment // max(self.unit, 1), 1).bit_length() - 1
@@ -55,6 +62,7 @@ class Setting:
 
     #: The most blocks that any rank's buffer has.
     blocks: int
+    ranks: int
     window: int
     #: By the plan's ranks: each peer, and on a device the way to it.
     peers: Mapping[int, Peer]
@@ -98,6 +106,8 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
         window=window,
         credit=credit,
         eager=geometry.slices == 1 and largest <= EAGER_BYTES,
+        head_start=not setting.ways and (setting.ranks - 1) * piece <= HEAD_START_BYTES,
+        ranks=setting.ranks,
         scratch_bytes=scratch_bytes,
         pinned_bytes=pinned_bytes,
         claim=window * per_slice,

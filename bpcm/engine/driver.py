@@ -188,7 +188,7 @@ def _drive(engine: Engine, op: Operation) -> None:
             woken_at = now()
             spin = longest_spin if woken_at - idle_since < longest_spin else min(PATIENCE, spin)
             time = woken_at
-        elif op and (engine.crowded or engine.impatient):
+        elif op and (engine.yields or engine.impatient):
             sched_yield()  # even with cores to spare, a peer may have been woken on this one
         engine.impatient = time - idle_since >= min(PATIENCE, spin)
     engine.impatient = False
@@ -213,7 +213,7 @@ def _sweep(engine: Engine, op: Operation) -> bool:
             if is_over
             else engine.active.first.address or transport.descriptor >= 0
         ):
-            moved |= invoke(transport.poll, transport.address) != 0
+            moved |= invoke(transport.poll, transport.address, is_over) != 0
         if transport.spoiled_by and not is_over:
             fail(engine, Cause.PEER_FAILED, transport.spoiled_by - 1, view(Header, 0))
         transport = transport.next

@@ -1,6 +1,7 @@
 """Brings each message from a lane to its slice, or holds it until its operation starts."""
 
 from bpcm.engine.layout import (
+    GRANT_SHIFT,
     NONE,
     OPERATIONS_IN_FLIGHT,
     Call,
@@ -50,7 +51,9 @@ def _is_awaited(peer: Peer) -> bool:
         for index in range(op.retired, op.opened if link != NONE else 0):
             cursor = op.slices[index % call.window].cursors[link]
             wants_data = cursor.receiving != NONE and not cursor.held.first
-            wants_leave = cursor.sending != NONE and not call.eager
+            wants_leave = not call.eager and (
+                cursor.sending != NONE or index >= op.grants[link].received
+            )
             if wants_data or wants_leave or call.probes or call.links[link].way == Way.IPC:
                 return True
         op = op.next
@@ -102,7 +105,7 @@ def _accept(
     ours, theirs = call.signature, header.signature
     if peer.engine.failure.cause:
         return True
-    about_a_slice = header.kind != Kind.GRANT and header.kind != Kind.NOTICE
+    about_a_slice = header.kind != Kind.NOTICE
     if (
         link == NONE
         or ours.fingerprint != theirs.fingerprint
@@ -111,12 +114,11 @@ def _accept(
     ):
         fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         return True
-    op.manners |= header.manners
+    op.manners |= header.standing % (1 << GRANT_SHIFT)
+    op.grants[link].received = max(op.grants[link].received, header.standing >> GRANT_SHIFT)
     part = op.slices[header.slice % call.window]
     cursor = part.cursors[link]
-    if header.kind == Kind.GRANT:
-        op.grants[link].received = header.value
-    elif header.kind == Kind.RECEIPT:
+    if header.kind == Kind.RECEIPT:
         cursor.receipted = header.value
     elif about_a_slice and (
         cursor.held.first or not receive(op, part, link, header, payload, nbytes, loan)

@@ -18,13 +18,12 @@ MEMORY_IN_FLIGHT = 32 * 1024 * 1024
 class Kind(IntEnum):
     DATA = 0  # `value` is the payload's weight: how many ranks' contributions it holds
     IN_SLAB = 1  # the same, but the payload is a `SlabRange` of the sender's GPU memory
-    GRANT = 2  # the receiver has room for the first `value` slices
+    NOTICE = 2  # only the header: the sender has started, or has room for more slices
     RECEIPT = 3  # the receiver has used `value` messages of this slice
-    NOTICE = 4  # the sender has started, and waits for a grant
     #: DATA whose place the sender will next fill from this link, by the receive whose ordinal is in
     #: the upper half of `value`. If the answer is a sum with it, that may be written there at once.
-    RETURNABLE = 5
-    RETURNED = 6  # DATA that has been written in that way, so there is no payload
+    RETURNABLE = 4
+    RETURNED = 5  # DATA that has been written in that way, so there is no payload
 
 
 class Manner(IntEnum):
@@ -49,9 +48,11 @@ class Header(Struct):
     slice: int
     kind: int
     value: int
-    manners: int
+    #: The sender's `manners`, and from bit GRANT_SHIFT up its grant: the slices it has room for.
+    standing: int
 
 
+GRANT_SHIFT = 8
 assert Header.SIZE == HEADER_BYTES
 
 
@@ -203,6 +204,8 @@ class Call(Struct):
     credit: int
     #: It is so small that senders wait for neither grants nor credit.
     eager: int
+    #: Receivers have few enough senders to hold one segment from each before they have granted it.
+    head_start: int
     #: The receiver may be waiting to learn who sends, so tell it.
     announces: int
     #: It has no steps, but waits for a sender among its links, and puts its rank in `output`.
@@ -257,7 +260,6 @@ class Slice(Struct):
 class Grants(Struct):
     """For one link of an operation."""
 
-    announced: int
     given: int
     received: int
 
@@ -364,8 +366,8 @@ class Engine(Struct):
     #: Nanoseconds without progress before the caller's thread, and the progress thread, sleeps.
     spin: int
     background_spin: int
-    #: There are more ranks than cores, so a spinning caller should let the others run.
-    crowded: int
+    #: A spinning caller lets other threads run from the start.
+    yields: int
     #: How long the progress thread has spun in all.
     spun: int
     #: Since when operations are traced, or 0. Span n is at n % SPANS.

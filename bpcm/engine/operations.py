@@ -172,9 +172,10 @@ def _advance(op: Operation) -> bool:
         return False
     if call.timed and not op.began_at:
         op.began_at = now()
-    moved = not call.eager and _grant(op)
+    moved = False
     for index in range(op.retired, op.opened):
         moved |= advance_slice(op, op.slices[index % call.window])
+    moved |= not call.eager and _grant(op)
     while op.retired < op.opened:
         part = op.slices[op.retired % call.window]
         if not is_finished(op, part):
@@ -189,15 +190,16 @@ def _advance(op: Operation) -> bool:
 
 @compiled
 def _grant(op: Operation) -> bool:
-    """Tell senders of the slices that have opened, a few at a time."""
+    """Tell senders of the slices that have opened, a few at a time, if no other message has."""
     call, moved = op.call, False
     batch = 1 if op.opened == call.slice_count else max(call.window // 4, 1)
     for link in range(call.link_count):
-        if call.announces and not (op.grants[link].announced or op.grants[link].received):
-            op.grants[link].announced = tell(op, link, Kind.NOTICE, 0, 0)
-        due = call.links[link].receives and op.opened - op.grants[link].given >= batch
-        if due and tell(op, link, Kind.GRANT, 0, op.opened):
-            op.grants[link].given, moved = op.opened, True
+        grants = op.grants[link]
+        if call.links[link].receives:
+            due = op.opened - grants.given >= batch
+        else:
+            due = call.announces != 0 and not (grants.given or grants.received)
+        moved |= due and tell(op, link, Kind.NOTICE, 0, 0)
     return moved
 
 

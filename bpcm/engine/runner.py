@@ -1,12 +1,15 @@
 """The engine as Python sees it: owns its state and threads, and submits operations."""
 
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakValueDictionary
 
 from bpcm.engine import driver, inbox
+from bpcm.engine.doorway import doorway
 from bpcm.engine.driver import Request
 from bpcm.engine.layout import (
     NONE,
@@ -36,7 +39,8 @@ class Runner:
         self, spin: float, error: Callable[[], BpcmError], interrupted: Callable[[], None]
     ) -> None:
         """`error` explains a failure; `interrupted` must `halt` the engine."""
-        self._serve, self._start = entry_point(driver.serve), entry_point(driver.start, False)
+        self._serve, self.likeness = doorway()
+        self._start = entry_point(driver.start, False)
         self._forget, self._close_peer = entry_point(driver.forget), entry_point(driver.close_peer)
         self._wait_for_finish = entry_point(driver.wait_for_finish)
         self._deliver = callback(inbox.deliver)
@@ -68,10 +72,12 @@ class Runner:
         self._transports: list[Transport] = []
         for transport in transports:
             self.add_transport(transport)
-        self.state.crowded = local_ranks > len(os.sched_getaffinity(0))
-        progress = (self._serve, (_PROGRESS, self.state.address, 0, 0, 0, 0))
-        for name, (body, args) in {"progress": progress, "settle": (self._settle, ())}.items():
-            self._threads.append(threading.Thread(None, body, f"bpcm-{name}", args, daemon=True))
+        # Beside a poll of the network, yielding costs nothing, and other jobs may share the cores.
+        is_crowded = local_ranks > len(os.sched_getaffinity(0))
+        self.state.yields = is_crowded or any(each.descriptor >= 0 for each in transports)
+        progress = functools.partial(self._serve, _PROGRESS, self.state.address, 0, 0, 0, 0)
+        for name, body in (("progress", progress), ("settle", self._settle)):
+            self._threads.append(threading.Thread(None, body, f"bpcm-{name}", daemon=True))
             self._threads[-1].start()
 
     @property
@@ -116,8 +122,9 @@ class Runner:
             return dict(self.streams)
 
     def run(
-        self, stream: Stream, call: Call, input: int, output: int, after: int, keep: object
+        self, stream: Stream, call: Call, input: Any, output: Any, after: int, keep: object
     ) -> Timing | None:
+        """`input` and `output` are addresses, or what `likeness` has accepted."""
         try:
             op = self._serve(_RUN, stream.address, call.address, input, output, after)
             if not op:
@@ -129,7 +136,8 @@ class Runner:
             self._abandoned = stream, call, keep
             self._interrupted()
             raise
-        state, timing = Operation(op).state, timing_of(Operation(op))
+        operation = Operation(op)
+        state, timing = operation.state, timing_of(operation)
         self._forget(op)
         if state == State.FAILED:
             raise self.error()

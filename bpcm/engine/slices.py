@@ -64,8 +64,19 @@ def advance_slice(op: Operation, part: Slice) -> bool:
                 break
             drop(queue, view(Held, 0), held)
             moved = True
+    # Sends go first, so that peers have something to do during the local steps.
+    moved |= _send_all(op, part)
+    first_local = part.next_local
     while part.next_local != NONE and _run_local(op, part):
         moved = True
+    if part.next_local != first_local:
+        _send_all(op, part)
+    return moved
+
+
+@compiled
+def _send_all(op: Operation, part: Slice) -> bool:
+    call, moved = op.call, False
     for link in range(call.link_count):
         cursor = part.cursors[link]
         while cursor.sending != NONE and (
@@ -95,9 +106,17 @@ def blocking_link(op: Operation, part: Slice) -> int:
         if cursor.receiving != NONE and not cursor.held.first:
             return link
         sent = cursor.sending == NONE and stage_is_free(op.call.links[link], cursor)
-        if not sent or cursor.receipt_due:
+        if not sent or cursor.receipt_due or not _is_granted(op, part, link):
             waiting = link
     return waiting
+
+
+@compiled
+def _is_granted(op: Operation, part: Slice, link: int) -> bool:
+    """A head start spares neither end the grant, or a sender could run ahead without bound."""
+    ends, grants = op.call.links[link], op.grants[link]
+    received = ends.first_send == NONE or part.index < grants.received
+    return op.call.eager != 0 or (received and (not ends.receives or part.index < grants.given))
 
 
 @compiled
@@ -227,7 +246,7 @@ def _send(op: Operation, part: Slice, link: int) -> bool:
         kind, left = Kind.RETURNED, 0
     elif step.answer != NONE:
         kind, weight = Kind.RETURNABLE, weight | call.steps[step.answer].ordinal << 32
-    taken = post(op, call.links[link], kind, part.index, weight, payload, left, False)
+    taken = post(op, link, kind, part.index, weight, payload, left, False)
     if taken == FULL:
         return False
     ticket = call.links[link].peer.lane.ticket

@@ -87,12 +87,12 @@ def send_staged(op: Operation, part: Slice, index: int) -> bool:
         place = view(SlabRange, stack_words())
         place.offset, place.nbytes = stage - op.call.device.slab.start, length
         taken = post(
-            op, link, Kind.IN_SLAB, part.index, weight, place.address, size_of(SlabRange), False
+            op, index, Kind.IN_SLAB, part.index, weight, place.address, size_of(SlabRange), False
         )
         taken = FULL if taken == FULL else left
     else:
         payload, direct = stage + cursor.sent_bytes, link.way == Way.DIRECT and left > 0
-        taken = post(op, link, Kind.DATA, part.index, weight, payload, left, direct)
+        taken = post(op, index, Kind.DATA, part.index, weight, payload, left, direct)
     if taken == FULL:
         return False
     cursor.ticket = max(cursor.ticket, link.peer.lane.ticket)

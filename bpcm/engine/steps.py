@@ -1,6 +1,16 @@
 """What host and device slices share: a step's readiness and operands, and messages to peers."""
 
-from bpcm.engine.layout import NONE, Call, Engine, Header, Link, Operand, Operation, Slice, Step
+from bpcm.engine.layout import (
+    GRANT_SHIFT,
+    NONE,
+    Call,
+    Engine,
+    Header,
+    Operand,
+    Operation,
+    Slice,
+    Step,
+)
 from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
@@ -74,6 +84,8 @@ def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
     """Whether the receiver is sure to have room."""
     if op.call.eager:
         return True
+    if op.call.head_start and part.index == step.ordinal == 0 and op.number == op.stream.oldest:
+        return True
     granted = part.index < op.grants[link].received
     return granted and step.ordinal < part.cursors[link].receipted + op.call.credit
 
@@ -81,13 +93,13 @@ def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
 @compiled
 def tell(op: Operation, link: int, kind: int, slice_index: int, value: int) -> bool:
     """Send a message without a payload."""
-    return post(op, op.call.links[link], kind, slice_index, value, 0, 0, False) != FULL
+    return post(op, link, kind, slice_index, value, 0, 0, False) != FULL
 
 
 @compiled
 def post(
     op: Operation,
-    link: Link,
+    link: int,
     kind: int,
     slice_index: int,
     value: int,
@@ -95,14 +107,18 @@ def post(
     nbytes: int,
     from_device: bool,
 ) -> int:
-    header, lane = view(Header, stack_words()), link.peer.lane
+    header, lane = view(Header, stack_words()), op.call.links[link].peer.lane
     header.stream, header.number = op.stream.id, op.number
     header.signature.fingerprint = op.call.signature.fingerprint
     header.signature.nbytes = op.call.signature.nbytes
     header.slice, header.kind, header.value = slice_index, kind, value
-    header.manners = op.manners
+    header.standing = op.manners | op.opened << GRANT_SHIFT
     lane.from_device, lane.shunned_rails = from_device, op.call.shunned_rails
-    return invoke(lane.send, lane.address, header.address, payload, nbytes)
+    lane.hurried = op.call.slice_count == 1
+    taken = invoke(lane.send, lane.address, header.address, payload, nbytes)
+    if taken != FULL:
+        op.grants[link].given = op.opened
+    return taken
 
 
 @compiled

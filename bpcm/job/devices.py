@@ -108,7 +108,7 @@ class Devices:
             )
             for group in list(self._job.groups):
                 if group.size == 2 and peer in group.ranks:
-                    group.call.cache_clear()
+                    group.forget_calls()
             if reason and "in the configuration" not in reason and self._job.rank < peer:
                 ranks = self._job.rank, peer, self.paths[peer].reason
                 logging.getLogger("bpcm").warning("between rank %d and rank %d, %s", *ranks)
@@ -206,7 +206,7 @@ def _check_staging(gpu: Gpu) -> None:
     the device: a payload from host memory is added on the GPU and copied to pinned memory."""
     state, nbytes = gpu.state, _PATTERN.nbytes
     command = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 10)(state.command)
-    poll = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(state.poll)
+    poll = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(state.poll)
     kernel, slab, pinned = (
         gpu.kernel(kernels.source("float32", "sum")),
         state.slab.start,
@@ -219,7 +219,7 @@ def _check_staging(gpu: Gpu) -> None:
         state.from_host = 0
         last = command(state.address, 0, pinned, 0, slab, nbytes, 0, 0, 0)
         while state.released < last and not state.error:
-            poll(state.address)
+            poll(state.address, False)
             time.sleep(0.0001)
     if state.error:
         raise DeviceError(f"GPU {gpu.ordinal} cannot be used: {gpu.driver.describe(state.error)}")

@@ -5,7 +5,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bpcm.cuda import kernels as gpu_kernels
 from bpcm.cuda.gpu import Gpu
@@ -29,6 +29,11 @@ from bpcm_transport.lane import GRAIN
 if TYPE_CHECKING:
     from bpcm.job.devices import Devices
     from bpcm.job.job import Job
+
+
+MOST_CALLS = 1024
+#: The collective, the op, the root, and the `likeness` of the arrays.
+Repeat = tuple[str, str, int, bytes]
 
 
 def stream_id(*name: object) -> int:
@@ -58,10 +63,21 @@ class Group:
         self.layout = Layout.of([job.layout.node_of[rank] for rank in ranks])
         self.local_ranks = self.layout.nodes[self.layout.node_of[self.rank]]
         self.rules, self.is_tuned = job.config.rule, job.config.tune != "off"
-        self.call = functools.lru_cache(1024)(self.prepare)
+        self.call = functools.lru_cache(MOST_CALLS)(self.prepare)
+        #: The calls of blocking operations on plain NumPy arrays, whose checks need no repeating.
+        self.repeats: dict[Repeat, tuple[Call, object]] = {}
         self._program = functools.lru_cache(64)(self._record)
         self._plan = functools.lru_cache(64)(compile_plan)
         job.groups.add(self)
+
+    def remember(self, repeat: Repeat, call: Call, *arrays: Any) -> None:
+        if len(self.repeats) >= MOST_CALLS:
+            self.repeats.clear()
+        self.repeats[repeat] = call, [array.dtype for array in arrays if array is not None]
+
+    def forget_calls(self) -> None:
+        self.call.cache_clear()
+        self.repeats.clear()
 
     def checked_rank(self, rank: int, role: str) -> int:
         if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < self.size:
@@ -103,7 +119,7 @@ class Group:
 
         method = f"{choice.algorithm.name} {geometry} {choice.codec and choice.codec.name}"
         call.signature.fingerprint = fingerprint(name, dtype, op, root, bool(device), method)
-        call.signature.nbytes, call.ranks, call.announces = nbytes, self.size, name == "message"
+        call.signature.nbytes, call.announces = nbytes, name == "message"
         if job.network:
             rails = choice.rails or self._preferred_rails(choice.algorithm, root, tuned)
             call.shunned_rails = job.network.rails_other_than(rails) if rails else 0
@@ -141,7 +157,8 @@ class Group:
         job, nbytes = self.job, request.nbytes
         program, widest = self._program(choice.algorithm, request.root)
         grain = math.lcm(GRAIN, choice.codec.plain_bytes) if choice.codec else GRAIN
-        geometry = Geometry(nbytes, program.units, max(choice.segment // grain, 1) * grain, grain)
+        segment = max(choice.segment // grain, 1) * grain
+        geometry = Geometry(nbytes, program.units, segment, grain).evened()
         partners = {a.peer: self.ranks[a.peer] for a in program.actions if a.peer is not None}
         job.connect(partners.values())
         peers = {rank: job.runner.peers[peer] for rank, peer in partners.items()}
@@ -154,7 +171,7 @@ class Group:
         if choice.codec:
             coded = {peer for rank, peer in partners.items() if rank not in self.local_ranks}
         blocks = program.collective.most_blocks(self.size)
-        setting = Setting(blocks, choice.window, peers, ways, coded)
+        setting = Setting(blocks, self.size, choice.window, peers, ways, coded)
         call = lay_out(self._plan(program, geometry.widest(widest)), geometry, setting)
         call.input_bytes = program.input.stop * nbytes
         call.output_bytes = program.output.stop * nbytes

@@ -191,7 +191,7 @@ class Job:
         self.ended = reason
         self.tuners.clear()
         for group in list(self.groups):
-            group.call.cache_clear()  # so that every call comes by `require_open`
+            group.forget_calls()  # so that every call comes by `require_open`
 
 
 def _close_all() -> None:

@@ -95,7 +95,9 @@ def default_pipeline(layout: Layout, on_gpu: bool) -> tuple[int, int]:
     """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
     local = len(layout.nodes) == 1
     if not on_gpu:
-        return (128 * KIB, 8) if local else (256 * KIB, 32)
+        # Large segments spare system calls, but one from every peer may have to be held.
+        segment = max(2 * MIB >> (layout.size - 1).bit_length(), 256 * KIB)
+        return (128 * KIB, 8) if local else (segment, 8 * MIB // segment)
     # A kernel launch costs as much as megabytes of copying, but every peer needs a stage.
     per_peer = max(2 ** (32 * MIB // layout.size).bit_length() // 2, 16 * KIB)
     return (min(4 * MIB, per_peer), 4) if local else (min(512 * KIB, per_peer), 32)

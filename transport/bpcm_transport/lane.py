@@ -31,6 +31,8 @@ class Lane(Struct):
     #: Read by `send`: whether the payload is in GPU memory, and the rails to keep off, a bit each.
     from_device: int
     shunned_rails: int
+    #: Read by `send`: the sender has no other slice to work on while it waits for the release.
+    hurried: int
     #: Set by `send`: 0 if the payload was copied; else the payload must stay as it is until
     #: `released` has reached this number.
     ticket: int
@@ -47,7 +49,8 @@ class Lane(Struct):
 
 
 class Transport(Struct):
-    #: callback (transport) -> whether anything happened. Delivers messages and releases tickets.
+    #: callback (transport, whether the caller's operation is over) -> whether anything happened.
+    #: Delivers messages and releases tickets.
     poll: int
     #: callback (transport) -> nanoseconds that the caller may now sleep, provided that it wakes
     #: when its doorbell rings or `descriptor` is readable.

@@ -21,6 +21,7 @@ from bpcm_transport.link.layout import (
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.primitives import WORD
 from bpcm_transport.native.structs import Array
+from bpcm_transport.network.layout import LARGEST_FRAGMENT
 
 BLOCK_BYTES, BLOCKS = 128 * 1024, 16
 _SOL_PACKET, _RX_RING, _VERSION, _RESERVE, _TPACKET_V2 = 263, 5, 10, 12, 1
@@ -88,6 +89,7 @@ def new_state(secret: bytes, mac: int, port: int, largest_frame: int) -> LinkRai
         **{function.__name__: callback(function) for function in functions},
         sends_again=True,
         copies=True,
+        largest_fragment=LARGEST_FRAGMENT,
         socket=-1,
         mac=mac,
         port=port,

@@ -4,6 +4,7 @@ Numba's cache notices changes only in a function's own file, and an installed tr
 So the cache lies in the user's cache folder, under a digest of all source that can be compiled in.
 """
 
+import ctypes
 import fcntl
 import functools
 import hashlib
@@ -57,6 +58,28 @@ def callback(function: Callable[..., int]) -> int:
         return int(machine_code.address)
 
 
+def builtin(function: Callable[[int, int, int], int], bound: object) -> Callable[..., Any]:
+    """Make a `callback` a METH_FASTCALL function, which gets Python's objects by their addresses.
+
+    It is passed `bound`, an array of the arguments and their number, and holds the GIL.
+    """
+    method = _MethodDef(function.__name__.encode(), callback(function), _METH_FASTCALL)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # it is read even as Python shuts down
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+    return cast(Callable[..., Any], new(ctypes.addressof(method), bound, None))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_METH_FASTCALL = 0x80
 _loaded: list[object] = []
 
 

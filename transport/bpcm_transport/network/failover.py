@@ -8,7 +8,7 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke
 from bpcm_transport.native.system import FOREVER, MILLISECOND, SECOND
 from bpcm_transport.network.forecast import forget_some
-from bpcm_transport.network.layout import Path, StripedLane
+from bpcm_transport.network.layout import Ack, Path, StripedLane
 from bpcm_transport.network.sending import (
     ACKNOWLEDGEMENT,
     fragment_at,
@@ -85,7 +85,7 @@ def _query(lane: StripedLane, time: int) -> int:
         path = lane.paths[index]
         # Sending is also how an endpoint is found to be broken.
         if path.up and (path.sent == path.landed or time >= path.next_probe_at):
-            transmit(lane, index, ACKNOWLEDGEMENT, True, time)
+            transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
             path.next_probe_at = time + LONGEST_PROBE_INTERVAL
     lane.next_query_at = time + TICK
     return lane.next_query_at
@@ -132,7 +132,7 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
         if not path.endpoint:
             path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)
             path.connected_at = time
-        transmit(lane, index, ACKNOWLEDGEMENT, True, time)
+        transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
         path.probe_interval = min(
             max(2 * path.probe_interval, FIRST_PROBE_INTERVAL), LONGEST_PROBE_INTERVAL
         )

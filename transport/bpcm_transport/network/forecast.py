@@ -65,16 +65,16 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
 
 @compiled
 def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
-    most = LARGEST_FRAGMENT
-    if lane.path_count > 1 and nbytes > SMALLEST_FRAGMENT:
-        rate = _rate(path)
+    if nbytes <= SMALLEST_FRAGMENT:
+        return nbytes
+    quantum, least = float(QUANTUM), LARGEST_FRAGMENT
+    if lane.path_count > 1:
         # With little else on its way, a message is spread over all paths.
         spread = (nbytes + lane.undelivered_bytes) / summed_rate(lane)
-        quantum = max(min(QUANTUM, spread), SHORTEST_QUANTUM)
-        most = min(most, max(int(rate * quantum), SMALLEST_FRAGMENT) // GRAIN * GRAIN)
-        if nbytes <= min(most + most // 2, LARGEST_FRAGMENT):
-            return nbytes  # rather than leave a sliver
-    return min(nbytes, most)
+        quantum, least = max(min(quantum, spread), SHORTEST_QUANTUM), SMALLEST_FRAGMENT
+    most = min(max(int(_rate(path) * quantum), least) // GRAIN * GRAIN, lane.largest_fragment)
+    leaves_a_sliver = nbytes <= min(most + most // 2, lane.largest_fragment)
+    return nbytes if leaves_a_sliver else most
 
 
 @compiled

@@ -7,7 +7,7 @@ copy comes first.
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import FOREVER, MICROSECOND
 from bpcm_transport.network.forecast import QUANTUM, QUEUE, TIMED_FROM, quickest_path
-from bpcm_transport.network.layout import Fragment, Path, StripedLane
+from bpcm_transport.network.layout import Ack, Fragment, Path, StripedLane
 from bpcm_transport.network.pacing import charge, pause_of
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, fragment_at, transmit
 
@@ -36,7 +36,9 @@ def hedge(lane: StripedLane, time: int) -> int:
     elif time > due + LATE:
         index = quickest_path(lane, 0, time)
         if lane.paths[index].sent == lane.paths[index].landed:
-            transmit(lane, index, ACKNOWLEDGEMENT, True, time)  # does the peer still lack it?
+            transmit(
+                lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time
+            )  # does the peer still lack it?
     # Where the peer is silent on all paths, looking ever more rarely lets the thread sleep.
     return max(due + LATE, time + INTERVAL + (time - lane.heard_at) // 4)
 
@@ -58,7 +60,7 @@ def _copy_from(lane: StripedLane, slow: int, time: int) -> None:
         if other.forecast.free_at > time + QUANTUM:
             return
         fragment.resent = True
-        transmit(lane, index, number, True, time)
+        transmit(lane, index, number, Ack.AWAITED, time)
         charge(other, fragment.nbytes, time)
 
 

@@ -13,6 +13,7 @@ from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 #: A lane has at most this many fragments, and this many bytes, that are not yet delivered.
 WINDOW_FRAGMENTS = 512
 WINDOW_BYTES = 8 * 1024 * 1024
+#: What every rail can carry, at least.
 LARGEST_FRAGMENT = 256 * 1024
 #: In place of a size: the head of a packet came, but its payload could not be fetched.
 LOST = -1
@@ -22,6 +23,14 @@ class Sent(IntEnum):
     BROKEN = 0  # the endpoint is of no more use
     COPIED = 1
     BORROWED = 2  # the payload may be read until the packet has landed
+
+
+class Ack(IntEnum):
+    """When a packet is to be acknowledged, unless one going the other way does it first."""
+
+    LATER = 0
+    WHEN_IDLE = 1
+    AWAITED = 2  # also before the receiver's caller returns to its program
 
 
 class Rail(Struct):
@@ -42,6 +51,7 @@ class Rail(Struct):
     arrive: int
     network: int
     bit: int
+    largest_fragment: int
     #: While this is 0 it reads no payload, whether that has landed or not.
     borrowing: int
     #: Payloads pass through the kernel's buffers.
@@ -70,7 +80,7 @@ class Packet(Struct):
     number: int
     #: The size of the payload with its zeros, if they were left out; else 0.
     plain_bytes: int
-    urgent: int  # asks to be acknowledged at once
+    ack: int
     #: Bytes that the sender has given to this path, up to and with this packet.
     offset: int
     sent_at: int
@@ -182,6 +192,8 @@ class StripedLane(Lane):
     network: "Network"
     paths: Array[Path]
     path_count: Atomic
+    #: The least of all rails', as any may have to take a fragment over.
+    largest_fragment: int
     paths_up: int  # not counting one on standby
     #: WINDOW_FRAGMENTS of FRAGMENT_BYTES each, by number.
     outgoing: int
@@ -205,6 +217,8 @@ class StripedLane(Lane):
     early: Array[int]
     early_count: int
     delivered: int
+    #: The peer is waiting to hear that this many have been delivered.
+    awaited: int
     #: Whether it is on the network's list of lanes that need tending.
     listed: int
     next_listed: "StripedLane"
@@ -223,6 +237,9 @@ class Network(Transport):
     new_lanes: Atomic
     listed: StripedLane
     next_timer: int
+    #: Since when every poll has brought packets, and whether that has been too long not to tend.
+    busy_since: int
+    overdue: int
     #: When a fragment that a limit has held back may go; 0 if there is none.
     resume_at: int
     #: By rank: whether a path of the lane is down, or its peer is overdue.

@@ -9,9 +9,9 @@ from bpcm_transport.network.failover import note_answer
 from bpcm_transport.network.forecast import note_arrival, note_landing
 from bpcm_transport.network.layout import (
     FRAGMENT_HEAD_BYTES,
-    LARGEST_FRAGMENT,
     LOST,
     WINDOW_FRAGMENTS,
+    Ack,
     Early,
     Network,
     Packet,
@@ -40,7 +40,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     path, time = lane.paths[packet.path], now()
     list_for_tending(lane)
     if nbytes == LOST:
-        path.losses, path.ack_at = path.losses + 1, time
+        path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
         return 0
     if packet.losses > path.their_losses:
         path.their_losses, path.broken = packet.losses, True
@@ -52,9 +52,12 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         lane.word_at = max(lane.word_at, packet.landed_at)
     lane.acknowledged = max(lane.acknowledged, min(packet.delivered, lane.sent))
     release(lane)
-    if packet.urgent:
+    if packet.ack != Ack.LATER:
         path.ack_at = time
-    if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= LARGEST_FRAGMENT:
+    if packet.ack == Ack.AWAITED:
+        lane.awaited = max(lane.awaited, packet.number + 1)
+    network.must_poll |= packet.ack == Ack.AWAITED or lane.delivered < lane.awaited
+    if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= path.rail.largest_fragment:
         _owe_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
         if packet.plain_bytes:
             if not unpack(network.unpacked, packet.plain_bytes, payload, nbytes):

@@ -21,8 +21,10 @@ from bpcm_transport.network.layout import (
     LARGEST_FRAGMENT,
     WINDOW_BYTES,
     WINDOW_FRAGMENTS,
+    Ack,
     Fragment,
     Packet,
+    Path,
     Sent,
     StripedLane,
 )
@@ -31,6 +33,8 @@ from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
+#: The same for a hurried one, on a rail that needs no registered memory.
+HURRIED_COPY_UP_TO = 64 * 1024
 UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
 #: In place of a fragment's number.
 ACKNOWLEDGEMENT, PADDING = -1, -2
@@ -54,12 +58,13 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
         return FULL
     fragment = fragment_at(lane, lane.sent)
     move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    _fill(lane, fragment, payload, nbytes, fragment_bytes(lane, lane.paths[index], nbytes))
+    _fill(lane, lane.paths[index], fragment, payload, nbytes)
     in_bulk, nbytes = nbytes >= TIMED_FROM, fragment.plain_bytes or fragment.nbytes
     lane.sent += 1
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
-    transmit(lane, index, lane.sent - 1, in_bulk or not fragment.copied, time)
+    ack = Ack.AWAITED if lane.ticket else Ack.WHEN_IDLE if in_bulk else Ack.LATER
+    transmit(lane, index, lane.sent - 1, ack, time)
     charge(lane.paths[index], fragment.nbytes, time)
     other = lane.sent % lane.path_count
     if other != index:
@@ -68,7 +73,8 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
 
 
 @compiled
-def _fill(lane: StripedLane, fragment: Fragment, payload: int, nbytes: int, room: int) -> None:
+def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbytes: int) -> None:
+    room = fragment_bytes(lane, path, nbytes)
     fragment.payload, fragment.nbytes, fragment.plain_bytes = payload, room, 0
     fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
     nbytes = min(nbytes, LARGEST_FRAGMENT)
@@ -78,7 +84,7 @@ def _fill(lane: StripedLane, fragment: Fragment, payload: int, nbytes: int, room
         room = min(room, LARGEST_FRAGMENT - LARGEST_MAP)
         fragment.payload, fragment.copied = malloc(room + LARGEST_MAP), True
         fragment.nbytes, fragment.plain_bytes = pack(fragment.payload, room, payload, nbytes)
-    elif room <= COPY_UP_TO:
+    elif room <= COPY_UP_TO or (lane.hurried and path.rail.copies and nbytes <= HURRIED_COPY_UP_TO):
         fragment.payload, fragment.copied = malloc(room), True
         move_bytes(fragment.payload, payload, room)
 
@@ -92,13 +98,13 @@ def _measure_if_unused(lane: StripedLane, index: int, in_bulk: bool, time: int) 
     too_slow = SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
     if in_bulk and too_slow and time - path.forecast.last_timed_send > UNUSED:
         forget_some(path)
-        transmit(lane, index, PADDING, True, time)
+        transmit(lane, index, PADDING, Ack.AWAITED, time)
     elif time - path.silent_since > UNUSED:
-        transmit(lane, index, ACKNOWLEDGEMENT, True, time)
+        transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
 
 
 @compiled
-def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int) -> None:
+def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) -> None:
     """Send a fragment, an acknowledgement or padding on one path."""
     path, fragment = lane.paths[index], fragment_at(lane, number)
     packet = view(Packet, stack_words())
@@ -109,10 +115,10 @@ def transmit(lane: StripedLane, index: int, number: int, urgent: bool, time: int
         path.payload_bytes_sent += nbytes
     elif number == PADDING:
         nbytes = SMALLEST_FRAGMENT
-    if number >= 0 or urgent:
+    if number >= 0 or ack != Ack.LATER:
         note_sent(path, head_bytes + nbytes, time)
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
-    packet.number, packet.urgent = number, urgent
+    packet.number, packet.ack = number, ack
     packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
     packet.offset, packet.sent_at = path.sent, time
     packet.delivered, packet.landed = lane.delivered, path.received
@@ -145,7 +151,7 @@ def resend_orphans(lane: StripedLane, time: int) -> None:
             if index < 0:
                 return
             fragment.resent = True
-            transmit(lane, index, number, True, time)
+            transmit(lane, index, number, Ack.AWAITED, time)
     lane.has_orphans = False
 
 

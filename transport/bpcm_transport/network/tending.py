@@ -3,13 +3,15 @@
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import compare_and_swap, invoke
 from bpcm_transport.native.structs import view
-from bpcm_transport.native.system import FOREVER, free, now
+from bpcm_transport.native.system import FOREVER, MICROSECOND, free, now
 from bpcm_transport.network.failover import disconnect, watch_paths
 from bpcm_transport.network.hedging import hedge
-from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Rail, StripedLane
+from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Rail, StripedLane
 from bpcm_transport.network.receiving import deliver_early
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, list_for_tending, release, transmit
 
+#: While packets keep coming, lanes are tended only this often, so acknowledgements cover several.
+BUSY = 100 * MICROSECOND
 _NEW_LANES = Network.FIELDS["new_lanes"].offset
 
 
@@ -23,20 +25,28 @@ def add_lane(address: int) -> int:
             return 0
 
 
-def poll(address: int) -> int:
+def poll(address: int, leaving: int) -> int:
+    """It never tends just after a packet has come, as the engine's answer may acknowledge it."""
     network = view(Network, address)
+    moved = (leaving != 0 or network.overdue != 0) and _tend_listed(network)
+    if leaving:
+        return moved
     while network.new_lanes:
         lane = view(StripedLane, network.new_lanes)
         if compare_and_swap(address + _NEW_LANES, lane.address, lane.next_new.address):
             network.lanes[lane.peer] = lane.address
             list_for_tending(lane)
-    moved = False
+    heard = False
     for index in range(network.rail_count):
         rail = view(Rail, network.rails[index])
-        moved |= invoke(rail.poll, rail.address) != 0
-    # What the engine sends in answer can carry the acknowledgements, so it goes first.
-    network.must_poll = moved and not network.must_poll
-    return _tend_listed(network) | moved if network.listed and not network.must_poll else moved
+        heard |= invoke(rail.poll, rail.address) != 0
+    if not heard:
+        return _tend_listed(network) | moved
+    time = now()
+    network.busy_since = network.busy_since or time
+    network.overdue = time - network.busy_since > BUSY
+    network.must_poll |= network.overdue
+    return True
 
 
 def arm(address: int) -> int:
@@ -60,7 +70,7 @@ def abort(address: int) -> int:
             network.lanes[peer] = 0
             for index in range(lane.path_count):
                 if lane.paths[index].ack_at:
-                    transmit(lane, index, ACKNOWLEDGEMENT, False, now())
+                    transmit(lane, index, ACKNOWLEDGEMENT, Ack.LATER, now())
                 disconnect(lane, index)
             lane.acknowledged = lane.sent
             release(lane)
@@ -72,6 +82,9 @@ def abort(address: int) -> int:
 
 @compiled
 def _tend_listed(network: Network) -> bool:
+    network.must_poll = network.overdue = network.busy_since = 0
+    if not network.listed:
+        return False
     time, moved = now(), False
     next_timer = time + FOREVER
     lane, network.listed = network.listed, view(StripedLane, 0)
@@ -83,7 +96,8 @@ def _tend_listed(network: Network) -> bool:
         for index in range(lane.path_count):
             path = lane.paths[index]
             if path.ack_at and time >= path.ack_at:
-                transmit(lane, index, ACKNOWLEDGEMENT, not path.up and not path.rest, time)
+                ack = Ack.LATER if path.up or path.rest else Ack.AWAITED
+                transmit(lane, index, ACKNOWLEDGEMENT, ack, time)
             due = time if path.broken else min(due, path.ack_at or due)
         moved |= lane.released != released
         lane.listed = False

@@ -121,6 +121,7 @@ class Striping:
             send=self._send,
             network=self.state.address,
             paths=Array.new(Path, len(routes) + 1),
+            largest_fragment=min(rail.state.largest_fragment for rail in self.rails.values()),
             outgoing=Array.over(int, outgoing),
             early=Array.new(int, WINDOW_FRAGMENTS),
         )

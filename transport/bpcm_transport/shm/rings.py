@@ -58,7 +58,7 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     return nbytes
 
 
-def poll(address: int) -> int:
+def poll(address: int, leaving: int) -> int:
     transport = view(ShmTransport, address)
     if transport.status.naps % 2:
         transport.status.naps += 1

@@ -12,8 +12,10 @@ from bpcm_transport.network.layout import LARGEST_FRAGMENT
 from bpcm_transport.ucx import messages, sockets
 from bpcm_transport.ucx.library import libucp, ucxx
 
+#: Over TCP each fragment costs system calls, which a fast rail notices.
+_LARGEST_TCP_FRAGMENT = 1024 * 1024
 # A whole fragment fits one TCP segment, so it is reduced straight from UCX's receive buffer.
-_SEGMENT = str(LARGEST_FRAGMENT + 1024)
+_SEGMENT = str(_LARGEST_TCP_FRAGMENT + 1024)
 _TCP_SETTINGS = {
     "TLS": "tcp",
     "TCP_TX_SEG_SIZE": _SEGMENT,
@@ -106,8 +108,9 @@ class UcxRailDriver:
             arm=callback(messages.arm),
             on_error=callback(messages.on_error),
             on_fetched=callback(messages.on_fetched),
-            fetch_from=_FETCH_FROM if spec.verbs_device else LARGEST_FRAGMENT + 1,
+            fetch_from=_FETCH_FROM if spec.verbs_device else _LARGEST_TCP_FRAGMENT + 1,
             on_sent=callback(messages.on_sent),
+            largest_fragment=LARGEST_FRAGMENT if spec.verbs_device else _LARGEST_TCP_FRAGMENT,
             copies=not spec.verbs_device,
             worker=self._worker.handle,
             sender=self._sender.handle,
