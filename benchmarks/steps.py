@@ -54,10 +54,8 @@ def step_seconds(name, ways, steps=7, on_gpu=False, batch_scale=1):
 
     _torch_entry.register()  # a checkout that is not installed has no entry point
     dist.init_process_group("gloo")
-    groups, device = (
-        {b: dist.new_group(backend=b) for b in ("gloo", "bpcm")},
-        own_gpu() if on_gpu else "cpu",
-    )
+    groups = {b: dist.new_group(backend=b) for b in ("gloo", "bpcm")}
+    device = own_gpu() if on_gpu else "cpu"
     ways = [way for way in ways if (name, way) != (SHARDED, "hook")]
     trainers = [trainer(name, way, groups, device, batch_scale) for way in ways]
     seconds = [[step() for step in trainers] for _ in range(steps)]

@@ -34,10 +34,8 @@ def spoken_digits(folder):
     figure, axes = report.plot("Seconds of training", "Test accuracy, %")
     for colour, (method, runs) in enumerate(found.items()):
         seconds, accuracy = runs[:, -1].mean(axis=0).tolist()
-        each, share = (
-            ", ".join(f"{a:.1%}" for a in runs[:, -1, 1]),
-            seconds / found["ddp"][:, -1, 0].mean(),
-        )
+        each = ", ".join(f"{a:.1%}" for a in runs[:, -1, 1])
+        share = seconds / found["ddp"][:, -1, 0].mean()
         report.row(METHODS[method], each, f"{accuracy:.1%}", seconds, f"{share:.0%}")
         for seed, curve in enumerate(runs):
             label = None if seed else METHODS[method]

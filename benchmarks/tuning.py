@@ -44,10 +44,8 @@ def tuned_job(nbytes, steps, best):
     import bpcm
 
     with bpcm.init() as comm:
-        x, comms = (
-            np.empty(nbytes // 4, np.float32),
-            (comm, comm.with_rules(), comm.with_rules(best)),
-        )
+        x = np.empty(nbytes // 4, np.float32)
+        comms = (comm, comm.with_rules(), comm.with_rules(best))
         for each in comms[1:] * 5:
             seconds(each, x)
         times, chance = np.zeros((steps, len(comms))), np.random.default_rng(0)

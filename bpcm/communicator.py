@@ -4,22 +4,22 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from bpcm.arguments import checked_residual, checked_tag, require_alike, require_writable
-from bpcm.buffers import OnGpu, as_buffer, dtype_name, numpy_dtype
+from bpcm.arguments import checked_tag, require_writable
+from bpcm.buffers import as_buffer, dtype_name, numpy_dtype
 from bpcm.config import Config, read_rules
-from bpcm.engine.layout import Call, Manner, Stream
-from bpcm.engine.work import JointWork, ThreadWork, Work
+from bpcm.engine.work import JointWork, ThreadWork
 from bpcm.errors import ArgumentError
 from bpcm.job.devices import WAY_NAMES
 from bpcm.job.group import Group, Request, stream_id
 from bpcm.job.health import Scope
-from bpcm.job.messages import Messages, Tag
+from bpcm.job.messages import Messages
+from bpcm.job.submitter import WAITED_FOR, Submitter
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.tuning.choice import load_algorithms
@@ -28,10 +28,6 @@ from bpcm_transport.network.transport import PathReport
 _NOTHING = np.empty(0, np.uint8)
 #: How many of its latest operations a communicator remembers, for failure reports.
 HISTORY = 256
-#: As `async_op`, it promises a call of `tuner.end_step()`, so that the operation can be tuned.
-IN_STEP: Any = Manner.IN_STEP
-#: As `async_op`, it promises a wait at once, so the progress thread need not be woken.
-_WAITED_FOR: Any = Manner.BLOCKING
 
 
 class Communicator:
@@ -45,18 +41,18 @@ class Communicator:
         self, group: Group, identity: int | None = None, timeout: float | None = None
     ) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group, self._job, self._runner = group, group.job, group.job.runner
-        self._likeness = self._runner.likeness
+        self._group, self._job, self._timeout = group, group.job, timeout
         self._owns_job, self._identity = identity is None, identity or 0
-        self._stream = self._runner.stream(self._identity, HISTORY)
-        self._runner.lasting_streams.add(self._stream)
+        stream = self._job.runner.stream(self._identity, HISTORY)
+        self._job.runner.lasting_streams.add(stream)
+        self._submitter = Submitter(group, stream, timeout)
+        self._in_place, self._exchange = self._submitter.in_place, self._submitter.exchange
         self._messages = Messages(group, self._identity, timeout)
-        self._timeout = timeout
-        self._blocks = functools.lru_cache(256, typed=True)(group.blocks_of)
+        self._message = self._messages.transfer
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
-            self._job.health.scopes[self._stream] = scope
+            self._job.health.scopes[stream] = scope
 
     def allreduce(
         self,
@@ -73,16 +69,8 @@ class Communicator:
         that starts as zeros, then carries what rounding loses over to the next call.
         """
         if codec is None and residual is None:
-            return self._in_place(self._group, self._stream, "allreduce", x, op, 0, True, async_op)
-        address, nbytes, dtype, writable, _, write_back, gpu = target = as_buffer(x)
-        require_writable("allreduce", writable)
-        source = target if residual is None else checked_residual(residual, target)
-        call = self._group.call(
-            "allreduce", nbytes, dtype, op, 0, gpu and gpu[0], codec, source is not target
-        )
-        # Where the codec is not used, the input must be the array itself.
-        input, keep = source[0] if call.coding.feeds_back else address, (source, target)
-        return self._submit(self._stream, call, input, address, keep, write_back, gpu, async_op)
+            return self._in_place("allreduce", x, op, 0, True, async_op)
+        return self._submitter.coded_allreduce(x, op, codec, residual, async_op)
 
     def wants_residual(self, x: Any, codec: str | None = None) -> bool:
         """Whether an allreduce of `x` gets a codec, this one or a rule's, that needs a residual."""
@@ -94,20 +82,16 @@ class Communicator:
     def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """Replace `x` by the root's."""
         writes = root != self.rank
-        return self._in_place(
-            self._group, self._stream, "broadcast", x, "sum", root, writes, async_op
-        )
+        return self._in_place("broadcast", x, "sum", root, writes, async_op)
 
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace the root's `x` by the reduction of all. The others' stay as they are."""
         writes = root == self.rank
-        return self._in_place(self._group, self._stream, "reduce", x, op, root, writes, async_op)
+        return self._in_place("reduce", x, op, root, writes, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
-        return self._in_place(
-            self._group, self._stream, "barrier", _NOTHING, "sum", 0, True, async_op
-        )
+        return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
 
     def allgather(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
         """Block r of `out` becomes rank r's `x`."""
@@ -139,7 +123,7 @@ class Communicator:
             require_writable("alltoallv", out is None or as_buffer(out)[3])
             if x is not None:
                 as_buffer(x)
-        parts, me, manner = [], self.rank, True if async_op else _WAITED_FOR
+        parts, me, manner = [], self.rank, True if async_op else WAITED_FOR
         if xs[me] is not None or outs[me] is not None:
             parts.append(self._alone.allgather(outs[me], xs[me], async_op=manner))
         for distance in range(1, self.size):
@@ -160,14 +144,7 @@ class Communicator:
         if src is not None:
             return self._message(x, src, self.rank, checked_tag(tag), async_op)
 
-        def from_any() -> int:
-            with self._messages.probing[tag]:
-                sender = self._messages.next_sender(tag)
-                work = self._message(x, sender, self.rank, tag, True)
-            work.wait()
-            return sender
-
-        tag = checked_tag(tag)
+        from_any = functools.partial(self._messages.receive_from_any, x, checked_tag(tag))
         return ThreadWork(from_any) if async_op else from_any()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
@@ -281,107 +258,11 @@ class Communicator:
         if self._owns_job:
             self._job.close(finish_work=kind is None or kind is SystemExit)
 
-    @functools.cached_property
+    @property
     def tuner(self) -> Tuner:
         """For BPCM's own hook and commands."""
-        if self._identity not in self._job.tuners:
-            self._job.tuners[self._identity] = Tuner(self._group, self._identity, self._timeout)
-        return self._job.tuners[self._identity]
+        return self._submitter.tuner
 
     @functools.cached_property
     def _alone(self) -> "Communicator":
         return self.subgroup([self.rank], "alone")
-
-    def _message(self, x: Any, source: int, target: int, tag: Tag, async_op: bool) -> Any:
-        pair, stream = self._messages.route(source, target, tag)
-        try:
-            return self._in_place(
-                pair, stream, "message", x, "sum", 0, target == self.rank, async_op
-            )
-        finally:
-            self._runner.called[stream.id] = stream.submitted
-
-    def _in_place(
-        self,
-        group: Group,
-        stream: Stream,
-        name: str,
-        x: Any,
-        op: str,
-        root: int,
-        writes: bool,
-        async_op: bool,
-    ) -> Any:
-        repeat = name, op, root, self._likeness(x, None)
-        if not async_op and (known := group.repeats.get(repeat)):
-            self._runner.run(stream, known[0], x, x, 0, x)
-            return None
-        address, nbytes, dtype, writable, owner, write_back, gpu = as_buffer(x)
-        if writes:
-            require_writable(name, writable)
-        call = group.call(name, nbytes, dtype, op, root, gpu and gpu[0])
-        if repeat[3] and not (async_op or call.request):
-            group.remember(repeat, call, x)
-        finish = write_back if writes else None
-        return self._submit(stream, call, address, address, owner, finish, gpu, async_op)
-
-    def _exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
-        repeat = name, op, root, self._likeness(out, x)
-        if not async_op and (known := self._group.repeats.get(repeat)):
-            self._runner.run(self._stream, known[0], x, out, 0, (x, out))
-            return None
-        inputs, outputs = self._blocks(name, root)
-        source = as_buffer(x if inputs else out)
-        target = as_buffer(out) if outputs else source
-        input, input_bytes, dtype, _, _, _, source_gpu = source
-        output, output_bytes, output_dtype, writable, _, write_back, gpu = target
-        block = input_bytes // inputs if inputs else output_bytes
-        if inputs and outputs:
-            fits = block * inputs == input_bytes and block * outputs == output_bytes
-            if (
-                not fits
-                or dtype != output_dtype
-                or gpu
-                or source_gpu
-                or block % DTYPES[dtype].itemsize
-            ):
-                require_alike(name, source, target, inputs, outputs)
-            overlap = input < output + output_bytes and output < input + input_bytes
-            if overlap and not (name.endswith("gather") and input == output + self.rank * block):
-                output, _, _, writable, _, write_back, gpu = target = as_buffer(out, copied=True)
-        if outputs and not writable:
-            require_writable(name, writable)
-        call = self._group.call(name, block, dtype, op, root, gpu and gpu[0])
-        if repeat[3] and not (async_op or write_back or call.request):
-            self._group.remember(repeat, call, out, x)
-        keep, finish = (source, target), write_back if outputs else None
-        return self._submit(self._stream, call, input, output, keep, finish, gpu, async_op)
-
-    def _submit(
-        self,
-        stream: Stream,
-        call: Call,
-        input: int,
-        output: int,
-        keep: object,
-        finish: Callable[[], None] | None,
-        gpu: OnGpu | None,
-        async_op: bool,
-    ) -> Work | None:
-        if request := call.request:
-            call = self.tuner.call_for(request)
-        event = self._group.devices.event(gpu[1]) if gpu else None
-        what = stream, call, input, output, event.handle if event else 0, (keep, event)
-        if async_op is IN_STEP and request:
-            work = self._runner.start(*what, finish, Manner.IN_STEP)
-            self.tuner.in_step.append((request, work))
-            return work
-        if async_op:
-            manner = Manner.BLOCKING if async_op is _WAITED_FOR else Manner.ASYNCHRONOUS
-            return self._runner.start(*what, finish, manner)
-        timing = self._runner.run(*what)
-        if finish:
-            finish()
-        if request and timing:
-            self.tuner.note([(request, timing)], Manner.BLOCKING)
-        return None

@@ -122,9 +122,8 @@ def rate(value: object) -> float:
     if match[3] == "B" and (match[4] or "").isupper():
         raise ValueError("that may mean bits or bytes; write Mbit/s or MByte/s")
     in_bits = match[3] == "b" or match[3].lower().startswith("bit")
-    nbytes = _quantity(f"{match[1]}{match[2]}b", _BYTE_UNITS, '"500 Mbit/s"') / (
-        8 if in_bits else 1
-    )
+    amount = _quantity(f"{match[1]}{match[2]}b", _BYTE_UNITS, '"500 Mbit/s"')
+    nbytes = amount / 8 if in_bits else amount
     if nbytes < 125_000:
         raise ValueError("expected 1 Mbit/s or more")
     return nbytes
@@ -170,11 +169,10 @@ def addresses(value: object) -> tuple[tuple[str, int | None], ...]:
             continue
         for span in group[1].replace(" ", "").split(",")[::-1]:
             first, _, last = span.partition("-")
-            if not (first.isdigit() and (last or first).isdigit()) or int(last or first) < int(
-                first
-            ):
+            last = last or first
+            if not (first.isdigit() and last.isdigit()) or int(last) < int(first):
                 raise ValueError(f"{span!r} is not a range such as 01-16")
-            numbers = range(int(first), int(last or first) + 1)
+            numbers = range(int(first), int(last) + 1)
             if len(found) + len(pending) + numbers.stop - numbers.start > MOST_HOSTS:
                 raise ValueError(f"expected at most {MOST_HOSTS} hosts")
             pending += [entry.replace(group[0], f"{n:0{len(first)}}", 1) for n in numbers[::-1]]

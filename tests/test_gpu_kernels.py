@@ -84,10 +84,8 @@ def test_a_codec_gives_the_host_kernels_bits(name, tmp_path, monkeypatch):
     for job in JOBS:
         code = kernels.codec_source(codec.cuda, codec.values, job).replace("reduce(", f"do_{job}(")
         source += f"namespace n_{job} {{ {code} }}\n"
-    library, host = (
-        built_for_the_host(source, 1, tmp_path),
-        codec_kernels(name, codec.body, codec.values),
-    )
+    library = built_for_the_host(source, 1, tmp_path)
+    host = codec_kernels(name, codec.body, codec.values)
     values = torch.randn(20_001, generator=torch.manual_seed(0)).mul(5).exp()
     values[:600] = any_bits("float32", 0)[:600]
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import bpcm
-from bpcm.daemon.lending import open_port
+from bpcm.job.borrowing import open_port
 from bpcm_transport.link import ports
 from testbed.daemons import Daemon, sockets_of
 from testbed.faults import sums_until_told
@@ -83,11 +83,9 @@ def bad_switch():
     print("switching", flush=True)
     while True:
         for link in select.select(links, [], [])[0]:
-            frame, onward, fate = (
-                bytearray(link.recv(10_000)),
-                links[link is links[0]],
-                chance.random(),
-            )
+            frame = bytearray(link.recv(10_000))
+            onward = links[link is links[0]]
+            fate = chance.random()
             if fate < 0.03:
                 frame[chance.randrange(14, 72 if fate < 0.015 else len(frame))] ^= (
                     1 << chance.randrange(8)

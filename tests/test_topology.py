@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import bpcm
 from bpcm.cli.launcher import launch
-from bpcm.cli.topology import placement, show
+from bpcm.cli.placing import placement
+from bpcm.cli.topology import show
 from bpcm.topology.machine import SWITCH, Device, read_machine
 from bpcm.topology.placement import best_ring, merit
 from testbed.ranks import run

@@ -172,9 +172,7 @@ def test_the_speech_example_learns_tones(tmp_path):
             with wave.open(str(tmp_path / f"{digit}_made_{index}.wav"), "w") as file:
                 file.setparams((1, 2, 8000, 0, "NONE", ""))
                 file.writeframes(tone.astype("<i2").tobytes())
-    script, env = (
-        ROOT / "examples/spoken_digits.py",
-        clean_environment() | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
+    script = ROOT / "examples/spoken_digits.py"
+    env = clean_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
     output = succeed(*BPCM, "run", "-n", "2", script, "--data", tmp_path, "--k", "2", env=env)
     assert output.endswith("100.0% of the test set\n")

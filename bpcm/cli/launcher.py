@@ -75,10 +75,8 @@ def _supervise(running: dict[int, subprocess.Popen[bytes]], received: list[int])
         if number:  # passed on; a rank may take its time, to save a checkpoint
             status = status or 128 + number
         elif time.monotonic() > next_signal_at:
-            number, next_signal_at = (
-                next(escalation, signal.SIGKILL),
-                time.monotonic() + GRACE_SECONDS,
-            )
+            number = next(escalation, signal.SIGKILL)
+            next_signal_at = time.monotonic() + GRACE_SECONDS
         for process in running.values() if number else ():
             os.killpg(process.pid, number or 0)
     return status

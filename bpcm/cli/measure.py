@@ -93,10 +93,8 @@ class Benchmark:
             wrong += np.count_nonzero(out != expected)
         comm.allreduce(seconds, "max")
         comm.allreduce(wrong)
-        median, size = (
-            float(np.median(seconds[self._warmup :])),
-            count * blocks * self._dtype.itemsize,
-        )
+        median = float(np.median(seconds[self._warmup :]))
+        size = count * blocks * self._dtype.itemsize
         algbw = size / median / 1e9
         busbw = algbw * _BUS_FACTORS[collective.name](comm.size)
         op = options.get("op", "none")

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from bpcm.cli.launcher import launch
-from bpcm.cli.topology import placement
+from bpcm.cli.placing import placement
 from bpcm.errors import StartupError
 from bpcm.topology.machine import read_machine
 

@@ -1,8 +1,6 @@
-"""`bpcm topology`, and the placement that `bpcm run` applies."""
+"""`bpcm topology`"""
 
 import json
-import os
-from collections.abc import Mapping
 from typing import Annotated
 
 from rich.console import Console
@@ -11,12 +9,11 @@ from rich.tree import Tree
 from typer import Option
 
 from bpcm.cli.options import AsJson
+from bpcm.cli.placing import places_here
 from bpcm.cli.view import add_row, printable, table
-from bpcm.config import load_config
-from bpcm.daemon.rails import spare_rails
 from bpcm.errors import ArgumentError
 from bpcm.topology.machine import Device, Distance, Machine, read_machine
-from bpcm.topology.placement import Place, best_ring, places, visible_gpus
+from bpcm.topology.placement import best_ring
 
 _WAYS = {
     Distance.SWITCH: "switch",
@@ -40,7 +37,7 @@ def show(machine: Machine, count: int | None, as_json: bool) -> None:
             f"this node has {len(machine.gpus)} GPUs, not {count}. {machine.problem}"
         )
     ring = best_ring(machine.gpus, count or len(machine.gpus)) if machine.gpus else ()
-    chosen = _places(machine, list(ring))
+    chosen = places_here(machine, list(ring))
     if as_json:
         found = {kind: [vars(d) for d in getattr(machine, kind)] for kind in ("gpus", "nics")}
         ranks = [{"gpu": gpu.index, "cores": cores, "rails": rails} for gpu, cores, rails in chosen]
@@ -56,30 +53,6 @@ def show(machine: Machine, count: int | None, as_json: bool) -> None:
     for rank, (gpu, cores, rails) in enumerate(chosen):
         add_row(ranks_table, rank, gpu.index, _spans(cores) or "any", ", ".join(rails) or "all")
     return console.print("", ranks_table if chosen else Text(machine.problem or "There is no GPU."))
-
-
-def placement(
-    machine: Machine, ranks: int, variables: Mapping[str, str]
-) -> list[tuple[dict[str, str], list[int]]]:
-    """Each rank's variables and cores. Rank r is taken to use the GPU that CUDA numbers r."""
-    named, shared = variables.get("CUDA_VISIBLE_DEVICES"), {}
-    gpus = machine.gpus if named is None else visible_gpus(machine, named)
-    if not 1 < ranks <= len(gpus):
-        return [({}, [])] * ranks
-    if named is None:
-        ring = best_ring(gpus, ranks)
-        gpus = [*ring, *(gpu for gpu in gpus if gpu not in ring)]  # a rank may use several
-        order = ",".join(str(gpu.index) for gpu in gpus)
-        shared = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": order}
-    return [
-        (shared | ({"BPCM_NEAR_RAILS": ",".join(rails)} if rails else {}), cores)
-        for _, cores, rails in _places(machine, gpus[:ranks])
-    ]
-
-
-def _places(machine: Machine, ring: list[Device]) -> list[Place]:
-    rails = load_config().rails or [rail.name for rail in spare_rails("")] if ring else []
-    return places(machine, ring, rails, os.sched_getaffinity(0))
 
 
 def _tree(machine: Machine) -> Tree:

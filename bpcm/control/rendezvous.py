@@ -57,12 +57,10 @@ class SocketRendezvous:
     """Rank 0 listens on MASTER_PORT for as long as the meeting lasts."""
 
     def __init__(self, launch: Launch) -> None:
-        self.rank, self.size, self.host, self._port = (
-            launch.rank,
-            launch.size,
-            launch.host,
-            launch.port,
-        )
+        self.rank = launch.rank
+        self.size = launch.size
+        self.host = launch.host
+        self._port = launch.port
 
     def meet(self, hello: Hello, decide: Decide) -> Outcome:
         if self.size == 1:

@@ -79,11 +79,9 @@ class Gate:
         self._waiting: Counter[int | str] = Counter()
         self._allowances: dict[int | str, Allowance] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        router.linger, router.maxmsgsize, router.router_mandatory = (
-            0,
-            protocol.LARGEST_MESSAGE,
-            True,
-        )
+        router.linger = 0
+        router.maxmsgsize = protocol.LARGEST_MESSAGE
+        router.router_mandatory = True
         router.rcvhwm, router.sndhwm, router.backlog = 2, 16, 1024
         self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         try:

@@ -5,23 +5,18 @@ in. So it is made in a namespace of its own, whose one way out is a macvlan on t
 namespace ends with the socket, so the daemon has nothing to clear up.
 """
 
-import os
-import secrets
 import socket
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 from bpcm.daemon import protocol
-from bpcm.daemon.client import ask_daemon
 from bpcm.errors import ConfigError
 from bpcm_transport.credentials import peer_of
 from bpcm_transport.link import ports
 
 SECONDS = 30
 _INSIDE = "bpcm0"
-_PREFIX = "\0bpcm-lend-"
+REPLY_PREFIX = "\0bpcm-lend-"
 #: It makes the socket, and then loads the rules that it is sent, where nftables can.
 _HELPER = """
 import os, socket
@@ -41,50 +36,13 @@ def lend(request: protocol.LendPort, uid: int) -> None:
     with socket.socket(socket.AF_UNIX) as rank:
         rank.settimeout(SECONDS)
         try:
-            rank.connect(_PREFIX + request.reply_to)
+            rank.connect(REPLY_PREFIX + request.reply_to)
             if peer_of(rank)[0] != uid:
                 raise ConfigError("another user listens where the port was to go")
             with _confined_socket(request.rail, request.port) as link:
                 socket.send_fds(rank, [request.token.encode()], [link.fileno()])
         except OSError as error:
             raise ConfigError(f"the daemon cannot open a port on {request.rail}: {error}") from None
-
-
-def open_port(rail: str, daemon: str) -> tuple[socket.socket, int]:
-    """The rank's side: a bound socket and its port, by the rank's own privilege or the daemon's."""
-    port = secrets.randbits(32)
-    with suppress(PermissionError), ports.new_socket() as link:
-        ports.bind(link, rail, port)
-        return link.dup(), port
-    request = protocol.LendPort(rail, port, secrets.token_hex(8), secrets.token_hex(16))
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(_PREFIX + request.reply_to)
-        listener.listen()
-        try:
-            while getattr(reply := ask_daemon(daemon, request, SECONDS), "try_again", False):
-                time.sleep(0.2)
-            if isinstance(reply, protocol.Refused):
-                raise ConnectionError(reply.reason)
-        except ConnectionError as error:
-            raise ConfigError(
-                f"raw frames on {rail} need a privilege: list it in the rails or link_rails of a "
-                f"daemon, grant this process CAP_NET_RAW, or give {rail} an IP address ({error})"
-            ) from None
-        return _take(listener, request.token.encode()), port
-
-
-def _take(listener: socket.socket, token: bytes) -> socket.socket:
-    """Anyone can connect, but only the daemon has the token."""
-    listener.setblocking(False)
-    while True:
-        with listener.accept()[0] as sender, suppress(BlockingIOError):
-            sender.setblocking(False)
-            said, descriptors, *_ = socket.recv_fds(sender, len(token), 1)
-            if said == token:
-                os.set_inheritable(descriptors[0], False)
-                return socket.socket(fileno=descriptors[0])
-            for descriptor in descriptors:
-                os.close(descriptor)
 
 
 def _confined_socket(rail: str, port: int) -> socket.socket:

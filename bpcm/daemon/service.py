@@ -12,6 +12,7 @@ from bpcm.daemon import protocol, rails
 from bpcm.daemon.history import History, default_path
 from bpcm.daemon.reports import RailStatus
 from bpcm.daemon.routes import pair_rails
+from bpcm.daemon.selection import select_rails
 from bpcm.daemon.steering import steer
 from bpcm.errors import ConfigError
 
@@ -61,45 +62,14 @@ class NodeService:
         return History(Path(self.config.history or default_path()))
 
     def _register(self, request: protocol.Register, uid: int) -> protocol.Registered:
-        reply, links = (
-            self._rails_for(request),
-            psutil.net_if_stats() if request.control_address else {},
-        )
-        shape = [(rail, links[rail.name].mtu, links[rail.name].speed) for rail in reply.rails]
-        shape += [
-            (protocol.RailInfo(n, ""), links[n].mtu, links[n].speed) for n in reply.link_rails
-        ]
-        reply.topology = hashlib.sha256(msgspec.json.encode(shape)).hexdigest()[:16]
+        reply = select_rails(self.config, request)
+        if not reply.on_management:
+            used = {*(rail.name for rail in reply.rails), *reply.link_rails}
+            reply.health = {name: self._health[name] for name in used & self._health.keys()}
+        reply.topology = _digest_of_rails(reply)
         if self._keeps_history and request.rank == 0:
             reply.tuned = self._history.read(uid, reply.topology)
         return reply
-
-    def _rails_for(self, request: protocol.Register) -> protocol.Registered:
-        ports = self.config.ports
-        if request.control_address is None:
-            return protocol.Registered([], ports)
-        names = self.config.rails if request.rails is None else request.rails
-        found = rails.named_rails(names) if names else rails.spare_rails(request.control_address)
-        # The daemon's choice of the link layer does not add to a job's own choice of rails.
-        ours = [n for n in self.config.link_rails if request.rails is None or n in request.rails]
-        raw = rails.link_rails(names or (), [*ours, *request.link_rails])
-        if names and not (found or raw):
-            raise ConfigError(f"none of the rails {', '.join(names)} is up with an address")
-        down = sorted(
-            {*(names or ()), *ours, *request.link_rails} - {*(r.name for r in found), *raw}
-        )
-        found, notes = steer([rail for rail in found if rail.name not in raw], ports)
-        found += rails.named_rails(raw)
-        notes += [f"does not use {name}, which is down or has no address" for name in down]
-        if found or raw:
-            used = {*(rail.name for rail in found), *raw}
-            known = {name: self._health[name] for name in used & self._health.keys()}
-            return protocol.Registered(found, ports, notes, health=known, link_rails=raw)
-        if not self.config.management_fallback:
-            raise ConfigError("there is no spare interface, and management_fallback is off")
-        return protocol.Registered(
-            rails.management_rail(request.control_address), ports, notes, True
-        )
 
     def _note_health(self, health: dict[str, protocol.RailHealth]) -> None:
         # A rail loses its routes when it is set down.
@@ -111,3 +81,11 @@ class NodeService:
             old = self._health.get(name, new)
             rate = new.bytes_per_second or old.bytes_per_second
             self._health[name] = protocol.RailHealth(new.up, rate)
+
+
+def _digest_of_rails(given: protocol.Registered) -> str:
+    """The tuning history is stored under it, so it must stay the same from release to release."""
+    infos = [*given.rails, *(protocol.RailInfo(name, "") for name in given.link_rails)]
+    links = psutil.net_if_stats() if infos else {}
+    shape = [(rail, links[rail.name].mtu, links[rail.name].speed) for rail in infos]
+    return hashlib.sha256(msgspec.json.encode(shape)).hexdigest()[:16]

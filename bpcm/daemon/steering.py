@@ -57,10 +57,8 @@ def steer(rails: list[RailInfo], ports: tuple[int, int]) -> tuple[list[RailInfo]
 
 
 def _commands(rail: RailInfo, ports: tuple[int, int]) -> list[str]:
-    own, table = (
-        ipaddress.ip_interface(rail.address),
-        FIRST_TABLE + socket.if_nametoindex(rail.name),
-    )
+    own = ipaddress.ip_interface(rail.address)
+    table = FIRST_TABLE + socket.if_nametoindex(rail.name)
     rule = f"rule add priority {PRIORITY} from {own.ip} to {own.network} table {table} ipproto tcp"
     commands = [
         f"route replace {own.network} dev {rail.name} table {table}",

@@ -4,6 +4,6 @@ An **operation** is one call of a collective. It is cut into **slices**: slice k
 every unit of the buffers, and runs the whole plan by itself. Several slices are in flight, so one
 is reduced while the next is on its way, and the segment size cannot change a bit of the result.
 
-Reading downwards: `engine` (Python) -> `driver` -> `operations` -> `slices` -> a lane; and for what
-comes in, a lane -> `inbox` -> `slices`.
+Reading downwards: `runner` (Python) -> `doorway` -> `driver` -> `operations` -> `slices` -> a lane;
+and for what comes in, a lane -> `inbox` -> `slices`.
 """

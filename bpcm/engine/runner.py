@@ -117,6 +117,10 @@ class Runner:
             )
             return stream
 
+    def note_calls(self, stream: Stream) -> None:
+        """For a stream that may be dropped, so that it can be made again."""
+        self.called[stream.id] = stream.submitted
+
     def live_streams(self) -> dict[int, Stream]:
         with self._making_stream:
             return dict(self.streams)

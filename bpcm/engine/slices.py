@@ -131,10 +131,8 @@ def receive(
         place = view(SlabRange, payload)
         payload, nbytes, on_device = peer.slab + place.offset, place.nbytes, True
     if header.kind == Kind.RETURNED and index != NONE:
-        payload, nbytes = (
-            address_of(part, call.steps[index].out),
-            length_of(op, part, call.steps[index]),
-        )
+        payload = address_of(part, call.steps[index].out)
+        nbytes = length_of(op, part, call.steps[index])
     step = call.steps[index]
     length = 0 if index == NONE else on_the_wire(call, call.links[link], length_of(op, part, step))
     if index == NONE or done + nbytes > length:

@@ -63,10 +63,8 @@ def end_on_device(op: Operation) -> None:
 def send_staged(op: Operation, part: Slice, index: int) -> bool:
     link, cursor = op.call.links[index], part.cursors[index]
     step = op.call.steps[cursor.sending]
-    stage, length = (
-        address_of(part, link.stage),
-        on_the_wire(op.call, link, length_of(op, part, step)),
-    )
+    stage = address_of(part, link.stage)
+    length = on_the_wire(op.call, link, length_of(op, part, step))
     if part.marks[cursor.sending] == NONE:
         if not (is_ready(op, part, step) and stage_is_free(link, cursor)):
             return False

@@ -66,6 +66,7 @@ class Group:
         self.call = functools.lru_cache(MOST_CALLS)(self.prepare)
         #: The calls of blocking operations on plain NumPy arrays, whose checks need no repeating.
         self.repeats: dict[Repeat, tuple[Call, object]] = {}
+        self.blocks_of = functools.lru_cache(256, typed=True)(self._count_blocks)
         self._program = functools.lru_cache(64)(self._record)
         self._plan = functools.lru_cache(64)(compile_plan)
         job.groups.add(self)
@@ -84,13 +85,12 @@ class Group:
             raise ArgumentError(f"{role}={rank!r} is not one of the ranks 0 to {self.size - 1}")
         return operator.index(rank)
 
-    def blocks_of(self, name: str, root: int) -> tuple[int, int]:
+    def _count_blocks(self, name: str, root: int) -> tuple[int, int]:
         """How many this rank's input and output have."""
         collective, at_root = COLLECTIVES[name], self.checked_rank(root, "root") == self.rank
         assert collective.input
-        return collective.input.count(self.size, at_root), collective.output.count(
-            self.size, at_root
-        )
+        inputs = collective.input.count(self.size, at_root)
+        return inputs, collective.output.count(self.size, at_root)
 
     def prepare(
         self,

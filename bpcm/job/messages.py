@@ -3,15 +3,16 @@
 import functools
 import threading
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from bpcm.engine.calls import probe_of
-from bpcm.engine.layout import Stream
 from bpcm.errors import ArgumentError
 from bpcm.job.fingerprint import fingerprint
 from bpcm.job.group import Group, stream_id
 from bpcm.job.health import Scope
+from bpcm.job.submitter import Submitter
 
 #: Tags that have been used lately keep their streams ready.
 READY_STREAMS = 256
@@ -22,17 +23,30 @@ class Messages:
     def __init__(self, group: Group, identity: int, timeout: float | None) -> None:
         self._timeout = timeout
         self._group, self._job, self._identity = group, group.job, identity
-        self.route = functools.lru_cache(READY_STREAMS)(self._route)
+        self._route = functools.lru_cache(READY_STREAMS)(self._open_route)
         self._pair = functools.cache(lambda *ranks: Group(group.job, group.devices, ranks))
-        self.probing: defaultdict[Tag, threading.Lock] = defaultdict(threading.Lock)
+        self._probing: defaultdict[Tag, threading.Lock] = defaultdict(threading.Lock)
 
-    def _route(self, source: int, target: int, tag: Tag) -> tuple[Group, Stream]:
+    def transfer(self, x: Any, source: int, target: int, tag: Tag, async_op: bool) -> Any:
+        """This rank is the one or the other."""
+        route = self._route(source, target, tag)
+        try:
+            return route.in_place("message", x, "sum", 0, target == self._group.rank, async_op)
+        finally:
+            self._job.runner.note_calls(route.stream)
+
+    def receive_from_any(self, x: Any, tag: Tag) -> int:
+        with self._probing[tag]:
+            sender = self._next_sender(tag)
+            work = self.transfer(x, sender, self._group.rank, tag, True)
+        work.wait()
+        return sender
+
+    def _open_route(self, source: int, target: int, tag: Tag) -> Submitter:
         self._job.require_open()
         ranks = self._group.ranks
-        source, target = (
-            ranks[self._group.checked_rank(source, "src")],
-            ranks[self._group.checked_rank(target, "dst")],
-        )
+        source = ranks[self._group.checked_rank(source, "src")]
+        target = ranks[self._group.checked_rank(target, "dst")]
         if source == target:
             raise ArgumentError(f"rank {source} cannot send to itself")
         stream = self._job.runner.stream(self._stream_id(source, target, tag), history=16)
@@ -41,10 +55,10 @@ class Messages:
             f" from rank {source} to rank {target} with tag {tag}",
             self._timeout,
         )
-        return self._pair(source, target), stream
+        return Submitter(self._pair(source, target), stream, self._timeout)
 
-    def next_sender(self, tag: Tag) -> int:
-        """Wait until some rank has a message with this tag for us. Hold `probing[tag]`."""
+    def _next_sender(self, tag: Tag) -> int:
+        """Wait until some rank has a message with this tag for us."""
         job, runner = self._job, self._job.runner
         job.require_open()
         others = sorted(rank for rank in self._group.ranks if rank != job.rank)
@@ -53,10 +67,8 @@ class Messages:
         job.connect(others)
         streams = [self._stream_id(other, job.rank, tag) for other in others]
         wanted = np.array([(s, runner.called.get(s, 0)) for s in streams], np.int64)
-        call, sender = (
-            probe_of({rank: runner.peers[rank] for rank in others}),
-            np.zeros(1, np.int64),
-        )
+        call = probe_of({rank: runner.peers[rank] for rank in others})
+        sender = np.zeros(1, np.int64)
         call.signature.fingerprint = fingerprint("message", "uint8", "sum", 0, False, "probe")
         stream = runner.stream(stream_id(self._identity, job.rank, tag), history=1)
         label = f" from any rank to rank {job.rank} with tag {tag}"

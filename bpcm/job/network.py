@@ -9,9 +9,9 @@ from bpcm.control.channel import this_machine
 from bpcm.control.protocol import Card, Invitation, RailCard
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
-from bpcm.daemon.lending import open_port
 from bpcm.daemon.routes import pair_by_name
 from bpcm.errors import ConfigError, NetworkError
+from bpcm.job.borrowing import open_port
 from bpcm_transport.link.rail import LinkRailDriver
 from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
@@ -90,10 +90,8 @@ class Network:
         by_name = pair_by_name([rail.name for rail in first], [rail.name for rail in second])
         pairs += [(first[i], second[j]) for i, j in by_name]
         ends = pairs if ours_first else [(ours, theirs) for theirs, ours in pairs]
-        us, them = (
-            f"{self.job.describe(self.rank)} ({_listed(self.card)})",
-            f"{self.job.describe(peer)} ({_listed(card)})",
-        )
+        us = f"{self.job.describe(self.rank)} ({_listed(self.card)})"
+        them = f"{self.job.describe(peer)} ({_listed(card)})"
         if not ends:
             raise NetworkError(f"no rail of {us} can reach {them}")
         if any(ours.transport != theirs.transport for ours, theirs in ends):

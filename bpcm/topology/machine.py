@@ -129,15 +129,11 @@ def _device(name: str, folder: Path, **about: Any) -> Device:
     speeds = []
     for each in path:
         # An idle link slows down, so its present speed says nothing.
-        rate, lanes = (
-            read(each / "max_link_speed").partition(" GT/s")[0],
-            read(each / "current_link_width"),
-        )
+        rate = read(each / "max_link_speed").partition(" GT/s")[0]
+        lanes = read(each / "current_link_width")
         with suppress(ValueError):
             speeds.append(float(rate) * int(lanes) / 8)
     numa = max(int(read(path[-1] / "numa_node") or 0), 0)
-    cores, speed = (
-        cores_in(path[-1] / "local_cpulist"),
-        min(filter(None, speeds), default=USUAL_PCIE_SPEED),
-    )
+    cores = cores_in(path[-1] / "local_cpulist")
+    speed = min(filter(None, speeds), default=USUAL_PCIE_SPEED)
     return Device(name, tuple(each.name for each in path), numa, tuple(cores), speed, **about)

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bpcm.communicator import IN_STEP, Communicator
+from bpcm.communicator import Communicator
 from bpcm.engine.work import Work
 from bpcm.errors import ArgumentError
+from bpcm.job.submitter import IN_STEP
 from bpcm.torch import profiling
 from bpcm.torch.futures import Completion
 from bpcm.torch.joining import communicator_for

@@ -17,8 +17,8 @@ import pytest
 import bpcm
 from bpcm.config import DEFAULT_SOCKET
 from bpcm.daemon.client import ask_daemon
-from bpcm.daemon.lending import open_port
 from bpcm.daemon.protocol import GetStatus
+from bpcm.job.borrowing import open_port
 from testbed.privileges import IPC_LOCK, drop_capability
 from testbed.ranks import ROOT, Ranks, run
 from tests.support import (

@@ -85,12 +85,10 @@ def send(
         return Sent.BROKEN.value
     borrowed = nbytes > COPY_UP_TO
     message = view(Outgoing, malloc(size_of(Outgoing) + head_bytes + (0 if borrowed else nbytes)))
-    message.next, message.number, message.cut, message.end = (
-        view(Outgoing, 0),
-        channel.messages,
-        0,
-        0,
-    )
+    message.next = view(Outgoing, 0)
+    message.number = channel.messages
+    message.cut = 0
+    message.end = 0
     message.head_bytes, message.nbytes, message.borrowed = head_bytes, head_bytes + nbytes, borrowed
     move_bytes(message.address + size_of(Outgoing), head, head_bytes)
     message.payload = payload if borrowed else message.address + size_of(Outgoing) + head_bytes

@@ -56,10 +56,8 @@ class LinkRailDriver:
         self.descriptors = {link.fileno()}
         self.listeners: list[tuple[str, int]] = []
         self.state = new_state(secret, mac, port, largest)
-        self.state.socket, self.state.ring = (
-            link.fileno(),
-            np.frombuffer(self._ring, np.uint8).ctypes.data,
-        )
+        self.state.socket = link.fileno()
+        self.state.ring = np.frombuffer(self._ring, np.uint8).ctypes.data
         self.state.slots, self.state.slots_in_block = slots, slots // BLOCKS
         self.state.slot_bytes, self.state.block_bytes = slot_bytes, BLOCK_BYTES
         self._free_channels = entry_point(callbacks.free_channels)

@@ -132,10 +132,8 @@ def _take_data(channel: Channel, header: Header, length: int, is_last: bool, tim
 @compiled
 def _place(channel: Channel, header: Header, length: int) -> bool:
     number = widened(header.message_length_head_kind, channel.delivered)
-    head_bytes, body = (
-        header.message_length_head_kind >> 48 & BYTE,
-        header.address + FRAME_HEADER_BYTES,
-    )
+    head_bytes = header.message_length_head_kind >> 48 & BYTE
+    body = header.address + FRAME_HEADER_BYTES
     offset, total = header.offset_total & LOW, header.offset_total >> 32 & LOW
     if not (0 <= number - channel.delivered < WINDOW and length > 0 and offset + length <= total):
         return False

@@ -76,10 +76,8 @@ def _cut(channel: Channel) -> bool:
     message = channel.cutting
     if not message or channel.numbered - channel.acknowledged == WINDOW:
         return False
-    frame, most = (
-        channel.frames[channel.numbered % WINDOW],
-        channel.frame_bytes - FRAME_HEADER_BYTES,
-    )
+    frame = channel.frames[channel.numbered % WINDOW]
+    most = channel.frame_bytes - FRAME_HEADER_BYTES
     frame.message, frame.offset, frame.fate, frame.order = message, message.cut, Fate.QUEUED, 0
     frame.nbytes = min(message.nbytes - message.cut, most - most % WORD)
     message.cut += frame.nbytes

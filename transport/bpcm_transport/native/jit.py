@@ -18,6 +18,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+import bpcm_transport.native.lowering  # noqa: F401
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}

@@ -13,26 +13,13 @@ code passes that pointer as a bare word, with no reference counts. Every field i
 
 import ctypes
 import functools
-import operator
 import sys
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast, get_args, get_origin
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
-from numba.core.typing.typeof import typeof_impl
-from numba.extending import (
-    infer_getattr,
-    lower_getattr_generic,
-    lower_setattr_generic,
-    models,
-    register_model,
-    type_callable,
-)
 
-from bpcm_transport.native.primitives import I64, WORD, Emit, lower, pointer
+from bpcm_transport.native.primitives import WORD
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Struct")
@@ -175,107 +162,3 @@ def null_like(struct: S) -> S:
 
 def size_of(cls: type[Struct]) -> int:
     return cls.SIZE
-
-
-# The rest teaches Numba the above.
-
-
-class PointerType(types.Type):  # type: ignore[misc]
-    def __init__(self, target: Any, many: bool = False) -> None:
-        self.target, self.many = target, many
-        super().__init__(f"{target.__module__}.{target.__name__}{'[]' if many else '*'}")
-
-    def field(self, name: str) -> Field | None:
-        return None if self.many else self.target.FIELDS.get(name)
-
-
-@register_model(PointerType)
-class PointerModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: PointerType) -> None:
-        super().__init__(manager, kind, I64)
-
-
-def _numba_type(kind: Any) -> Any:
-    if get_origin(kind) is Array:
-        return PointerType(get_args(kind)[0], many=True)
-    return {int: types.int64, float: types.float64}.get(kind) or PointerType(kind)
-
-
-@typeof_impl.register(StructClass)
-def _typeof_class(cls: StructClass, _: Any) -> Any:
-    return types.TypeRef(PointerType(cls))
-
-
-@infer_getattr
-class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
-    key = PointerType
-
-    def generic_resolve(self, struct: PointerType, name: str) -> Any:
-        field = struct.field(name)
-        return _numba_type(field.kind) if field else types.int64 if name == "address" else None
-
-
-@lower_getattr_generic(PointerType)
-def _get_field(context: Any, builder: Any, struct: PointerType, value: Any, name: str) -> Any:
-    field = struct.field(name)
-    if field is None:
-        return value
-    address = builder.add(value, I64(field.offset))
-    if field.mode == "inline":
-        return address
-    place = pointer(builder, address, ir.DoubleType() if field.kind is float else I64)
-    if field.mode == "atomic":
-        return builder.load_atomic(place, "acquire", WORD)
-    return builder.load(place, align=1)  # headers may lie anywhere in a receive buffer
-
-
-@lower_setattr_generic(PointerType)
-def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
-    field = signature.args[0].field(name)
-    value = context.cast(builder, args[1], signature.args[1], _numba_type(field.kind))
-    place = pointer(builder, builder.add(args[0], I64(field.offset)), value.type)
-    if field.mode == "atomic":
-        builder.store_atomic(value, place, "release", WORD)
-    else:
-        builder.store(value, place)
-
-
-def _operator(function: Any, arguments: tuple[Any, ...], result: Any, emit: Emit) -> None:
-    """Define `function(pointer, *arguments)`, whose type is `result(pointer)`."""
-
-    class Typing(AbstractTemplate):  # type: ignore[misc]
-        def generic(self, args: Any, _: Any) -> Any:
-            ours = args and isinstance(args[0], PointerType)
-            return result(args[0])(args[0], *arguments) if ours else None
-
-    infer_global(function)(Typing)
-    lower(function, emit, PointerType, *arguments)
-
-
-def _item(builder: Any, kinds: Any, args: list[Any]) -> Any:
-    if kinds[0].target is int:  # with arithmetic on the address, a loop would gather its words
-        return builder.load(builder.gep(pointer(builder, args[0], I64), [args[1]]), align=1)
-    return builder.add(args[0], builder.mul(args[1], I64(kinds[0].target.SIZE)))
-
-
-def _set_word(builder: Any, _: Any, args: list[Any]) -> None:
-    builder.store(args[2], builder.gep(pointer(builder, args[0], I64), [args[1]]))
-
-
-def _compare_with_null(how: str) -> Emit:
-    return lambda builder, _, args: builder.icmp_signed(how, args[0], I64(0))
-
-
-_operator(operator.getitem, (types.int64,), lambda array: _numba_type(array.target), _item)
-_operator(operator.setitem, (types.int64, types.int64), lambda _: types.none, _set_word)
-_operator(bool, (), lambda _: types.boolean, _compare_with_null("!="))
-_operator(operator.not_, (), lambda _: types.boolean, _compare_with_null("=="))
-type_callable(view)(lambda _: lambda cls, address: cls.instance_type)
-type_callable(items)(lambda _: lambda cls, address: PointerType(cls.instance_type.target, True))
-type_callable(words)(lambda _: lambda address: PointerType(int, True))
-type_callable(null_like)(lambda _: lambda struct: struct)
-lower(null_like, lambda builder, kinds, args: I64(0))
-type_callable(size_of)(lambda _: lambda cls: types.int64)
-for _cast in (view, items, words):
-    lower(_cast, lambda builder, kinds, args: args[-1])
-lower(size_of, lambda builder, kinds, args: I64(kinds[0].instance_type.target.SIZE))
