@@ -143,7 +143,7 @@ def test_rules(tmp_path):
         assert (choice.window, choice.rails) == (5, ("lo",))
         return choice.algorithm.name, choice.segment
 
-    assert chosen("allreduce", 4194304, "aabb") == ("ring", 524288)
+    assert chosen("allreduce", 4194304, "aabb") == ("ring", 262144)
     assert chosen("allreduce", 4194303, "aabb") == ("hierarchical", 262144)
     assert chosen("allreduce", 4000000, "aabb") == ("direct", 65536)
     assert chosen("allreduce", 8, "abc") == ("one_shot", 262144)

@@ -92,7 +92,7 @@ def _prove(algorithm: registry.Algorithm, counts: list[int], nodes: int | None) 
 
 def _explain(config: Config, collective: Collective, layout: Layout, nbytes: int) -> None:
     block = nbytes // collective.most_blocks(layout.size)
-    choice = choose(config.rule, collective, layout, block)
+    choice = choose(config.rule, collective, layout, block, one_rail=len(config.rails or ()) == 1)
     print(f"{collective.name} of {nbytes} bytes; ranks: {layout.size}, nodes: {len(layout.nodes)}")
     for key, value, otherwise in (
         ("algorithm", choice.algorithm.name, "the quickest by the cost model"),

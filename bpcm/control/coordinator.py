@@ -78,6 +78,7 @@ class Coordinator:
             case protocol.Join(joiner, card, tuned, has_near_rails) if 0 <= joiner < self._size:
                 self._ready.tuned = self._ready.tuned if joiner else tuned
                 self._ready.has_near_rails |= has_near_rails
+                self._ready.most_rails = max(self._ready.most_rails, len(card.rails))
                 self._identities[joiner], self._ranks[identity] = identity, joiner
                 self._cards[joiner] = card
                 self.connections[int(frame.get(zmq.SRCFD))] = joiner

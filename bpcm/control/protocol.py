@@ -92,6 +92,8 @@ class Ready(Message):
     tuned: bytes = b""
     #: Whether any has.
     has_near_rails: bool = False
+    #: Of any rank.
+    most_rails: int = 0
 
 
 class Lookup(Message):

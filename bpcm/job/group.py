@@ -145,7 +145,7 @@ class Group:
         if request.dtype != "float32" or request.op not in ("sum", "avg"):
             codec = "none"
         what = self.rules, collective, self.layout, request.nbytes
-        choice = choose(*what, False, codec, tuned or Tuned())
+        choice = choose(*what, False, codec, tuned or Tuned(), self.job.has_one_rail)
         large = request.nbytes * collective.most_blocks(self.size) >= self.job.config.gpu_paths_from
         if request.ordinal is not None and (large or never_mirrored or choice.codec):
             return choose(*what, True, codec, tuned or Tuned()), True

@@ -107,6 +107,7 @@ class Job:
         card = self.network.card if self.network else Card(this_machine(), [])
         ready = self._channel.run(self._channel.member.join(card, pack(given.tuned)))
         self.topology, self.has_near_rails = given.topology, ready.has_near_rails
+        self.has_one_rail = ready.most_rails == 1
         self.tuned: dict[str, protocol.Tuning] = (
             unpack(ready.tuned, dict[str, protocol.Tuning]) or {}
         )

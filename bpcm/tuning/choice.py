@@ -43,10 +43,12 @@ def choose(
     on_gpu: bool = False,
     codec: str | None = None,
     tuned: Tuned = Tuned(),  # noqa: B008
+    one_rail: bool = False,
 ) -> Choice:
     """`nbytes` is that of a block. Each setting comes from the first matching rule that has it.
 
     With no `codec`, the rules name it; "none" is for data that no codec can be used on.
+    `one_rail`: no rank of the job has more.
     """
     known = registry.algorithms(collective.name)
     largest = nbytes * collective.most_blocks(layout.size)
@@ -65,7 +67,7 @@ def choose(
             f"{sources['algorithm']}: {algorithm} has several ranks work out the same sum, so it "
             f"cannot be used with the codec {coding.name}"
         )
-    segment, window = default_pipeline(layout, on_gpu)
+    segment, window = default_pipeline(layout, on_gpu, one_rail)
     return Choice(
         algorithm or offers(collective, layout, nbytes, bool(coding))[0][1],
         found.get("segment") or tuned.segment or segment,
@@ -91,13 +93,17 @@ def require_codec(name: str, error: type[BpcmError], where: str = "") -> None:
         )
 
 
-def default_pipeline(layout: Layout, on_gpu: bool) -> tuple[int, int]:
+def default_pipeline(layout: Layout, on_gpu: bool, one_rail: bool) -> tuple[int, int]:
     """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
     local = len(layout.nodes) == 1
+    if local and not on_gpu:
+        return 128 * KIB, 8
     if not on_gpu:
-        # Large segments spare system calls, but one from every peer may have to be held.
-        segment = max(2 * MIB >> (layout.size - 1).bit_length(), 256 * KIB)
-        return (128 * KIB, 8) if local else (segment, 8 * MIB // segment)
+        # Large segments spare system calls. But one from every peer may have to be held, and over
+        # several rails each waits for its slowest fragment.
+        per_peer = 2 * MIB >> (layout.size - 1).bit_length()
+        segment = max(per_peer * one_rail, 256 * KIB)
+        return segment, 8 * MIB // segment
     # A kernel launch costs as much as megabytes of copying, but every peer needs a stage.
     per_peer = max(2 ** (32 * MIB // layout.size).bit_length() // 2, 16 * KIB)
     return (min(4 * MIB, per_peer), 4) if local else (min(512 * KIB, per_peer), 32)
