@@ -19,6 +19,8 @@ CLAIM_BYTES = MEMORY_IN_FLIGHT // 2
 CREDIT_BYTES = 512 * 1024
 #: What all ranks together may send to one that has not started the operation.
 HEAD_START_BYTES = 2 * 1024 * 1024
+#: Buffers of this size do not stay in the cache anyway.
+STREAM_FROM = 16 * 1024 * 1024
 PINNED = FIRST_SCRATCH + 1
 
 
@@ -84,6 +86,8 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     links["coded"] = [rank in (setting.coded or ()) for rank in links["rank"].tolist()]
 
     largest = geometry.nbytes * setting.blocks
+    if largest >= STREAM_FROM and setting.ways is None:
+        steps["streams"] = _is_lone_copy(steps, plan)
     piece = min(geometry.segment, max(largest + -largest % GRAIN, GRAIN))
     decoded_at, scratch_bytes = scratch_bytes, scratch_bytes + piece * bool(setting.coded)
     if setting.ways or setting.coded:
@@ -172,6 +176,13 @@ def _place_operands(steps: np.ndarray[Any, Any], plan: Plan, geometry: Geometry)
         if name != "out":
             steps[name]["writer"] = plan.column(f"{name}_writer")
     return int(widths.sum()) * stride
+
+
+def _is_lone_copy(steps: np.ndarray[Any, Any], plan: Plan) -> Any:
+    """Whether each step copies to a part of the output that no other step touches."""
+    copies = (steps["out"]["buffer"] == OUTPUT) & (steps["left"]["buffer"] == NONE)
+    is_needed = np.isin(np.arange(len(steps)), plan.needs)
+    return copies & ~is_needed & (steps["end_need"] == steps["first_need"])
 
 
 def _pair_answers(steps: np.ndarray[Any, Any], plan: Plan) -> None:

@@ -148,6 +148,7 @@ class Step(Struct):
     #: the same peer. Else NONE.
     answer: int
     nbytes: int  # over all slices
+    streams: int  # it copies past the cache
     out: Inline[Operand]
     left: Inline[Operand]
     right: Inline[Operand]

@@ -25,6 +25,7 @@ from bpcm.engine.steps import (
     mark,
     may_send,
     post,
+    stream_bytes,
     tell,
     weight_of,
 )
@@ -211,6 +212,9 @@ def _combine(
         ours = weight_of(op, step.left)
     op.weights[index] = ours + weight
     if not nbytes or (not kernel and out == right):
+        return True
+    if step.streams:
+        stream_bytes(out, right, nbytes)
         return True
     return compute(call, part, kernel, out, left, right, nbytes, ours, weight)
 

@@ -13,7 +13,14 @@ from bpcm.engine.layout import (
 )
 from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
+from bpcm_transport.native.primitives import (
+    CACHE_LINE,
+    fence,
+    invoke,
+    move_bytes,
+    stack_words,
+    stream_line,
+)
 from bpcm_transport.native.structs import size_of, view, words
 
 
@@ -77,6 +84,18 @@ def compute(
     else:
         move_bytes(out, right, nbytes)
     return True
+
+
+@compiled
+def stream_bytes(to: int, source: int, nbytes: int) -> None:
+    """A copy that neither reads its target from memory nor pushes anything out of the cache."""
+    first = min(-to % CACHE_LINE, nbytes)
+    end = nbytes - (nbytes - first) % CACHE_LINE
+    move_bytes(to, source, first)
+    for offset in range(first, end, CACHE_LINE):
+        stream_line(to + offset, source + offset)
+    move_bytes(to + end, source + end, nbytes - end)
+    fence()
 
 
 @compiled

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
-WORD = 8
+WORD, CACHE_LINE = 8, 64
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 Emit = Callable[[Any, Any, list[Any]], Any]  # (builder, Numba types, LLVM values) -> LLVM value
@@ -81,6 +81,13 @@ def _move(builder: Any, _: Any, args: list[Any]) -> None:
     cgutils.raw_memmove(builder, to, source, args[2], 1)
 
 
+def _stream_line(builder: Any, _: Any, args: list[Any]) -> None:
+    line = ir.VectorType(I64, CACHE_LINE // WORD)
+    value = builder.load(pointer(builder, args[1], line), align=1)
+    store = builder.store(value, pointer(builder, args[0], line), align=CACHE_LINE)
+    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 def _zero(builder: Any, _: Any, args: list[Any]) -> None:
     cgutils.memset(builder, pointer(builder, args[0], I8), args[1], 0)
 
@@ -102,6 +109,8 @@ atomic_add: Callable[[int, int], int] = primitive(types.int64, _atomic_add)
 fence: Callable[[], None] = primitive(types.none, lambda builder, *_: builder.fence("seq_cst"))
 #: move_bytes(to, source, nbytes); the two may overlap.
 move_bytes: Callable[[int, int, int], None] = primitive(types.none, _move)
+#: stream_line(to, source): copies a cache line to an aligned place, past the cache. Then `fence`.
+stream_line: Callable[[int, int], None] = primitive(types.none, _stream_line)
 #: zero_bytes(address, nbytes)
 zero_bytes: Callable[[int, int], None] = primitive(types.none, _zero)
 #: The address of 32 words in the calling function's frame.
