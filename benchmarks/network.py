@@ -1,17 +1,20 @@
 """The matrix between hosts."""
 
 from benchmarks import matrix
+from benchmarks.timing import SHAPES
 from testbed.hosts import Cluster
 
 SOME = ["allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast"]
 #: Hosts, rails, the percentage of packets that the last rail loses, and the collectives.
 SETTINGS = {
-    "2 hosts, one unshaped link": (2, [None], 0, matrix.timing.SHAPES),
-    "4 hosts, one unshaped link each": (4, [None], 0, matrix.timing.SHAPES),
-    "2 hosts, 4 x 1000 Mbit/s": (2, [1000] * 4, 0, SOME),
-    "2 hosts, 2000 + 1000 + 500 + 100": (2, [2000, 1000, 500, 100], 0, SOME[:2]),
-    "2 hosts, 4 x 1000; one loses 2%": (2, [1000] * 4, 2, SOME[:1]),
-    "3 hosts, 2 x 1000": (3, [1000] * 2, 0, SOME[:1]),
+    "2 hosts, one unshaped link": (2, [None], 0, SHAPES),
+    "4 hosts, one unshaped link each": (4, [None], 0, SHAPES),
+    "8 hosts, one unshaped link each": (8, [None], 0, SOME),
+    "2 hosts, 4 x 1000 Mbit/s": (2, [1000] * 4, 0, SHAPES),
+    "2 hosts, 2000 + 1000 + 500 + 100": (2, [2000, 1000, 500, 100], 0, SHAPES),
+    "3 hosts, 2 x 1000": (3, [1000] * 2, 0, SOME),
+    "2 hosts, 4 x 1000; one loses 2%": (2, [1000] * 4, 2, SOME),
+    "2 hosts, 4 x 1000; one is dead": (2, [1000] * 4, 100, SOME),
 }
 
 
@@ -23,6 +26,8 @@ def main():
             cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
         with Cluster(hosts, rails) as cluster:
             cluster.cut(cluster.rails[-1], loss=loss)
+            if loss == 100:  # the peers could hang on it, so they are told to keep off it
+                cluster.rails.pop()
             results[setting] = matrix.measure(cluster, cases)
         matrix.allreduce_table(setting, results[setting])
     matrix.summary(results)

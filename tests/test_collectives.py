@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import bpcm
+from bpcm.engine.calls import STREAM_FROM
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.registry import algorithms
 from testbed.ranks import Ranks, run
-from tests.support import check_collectives, check_sum, ramp, ramp_sum
+from tests.support import check_collectives, check_sum, eventually, ramp, ramp_sum
 
 LAYOUTS = [1, 2, "aab", 4, "ababc", "aaabbb", 7, "aabbccdd", "aaaabbbcd"]
 
@@ -95,6 +96,49 @@ def overlapping_and_strided():
 
 def test_overlapping_and_strided_arrays():
     run(overlapping_and_strided, "aab")
+
+
+def large_and_misaligned():
+    def put(values):
+        shifted = np.empty(values.nbytes + 3, np.uint8)[3:].reshape(values.shape)
+        shifted[...] = values
+        return shifted
+
+    with bpcm.init() as comm:
+        check_collectives(
+            comm,
+            STREAM_FROM // 2 + 37,
+            np.uint8,
+            put=put,
+            only=["allgather", "alltoall", "scatter"],
+        )
+
+
+@pytest.mark.parametrize("where", [2, "ab"])
+def test_copies_past_the_cache(where):
+    run(large_and_misaligned, where)
+
+
+def with_a_head_start():
+    with bpcm.init() as comm:
+        x = ramp(comm.rank, 25_000)  # one segment
+        comm.barrier()
+        if comm.rank == 0:
+            works = [comm.send(x, 1, tag, async_op=True) for tag in range(3)]
+            with pytest.raises(TimeoutError):
+                works[0].wait(0.3)
+            if comm.paths():  # the first has gone ahead, and no other
+                assert eventually(lambda: comm.paths()[0].bytes_sent // x.nbytes) == 1
+        comm.barrier()
+        for tag in (2, 1, 0) * comm.rank:
+            comm.recv(x, 0, tag)
+            assert (x == ramp(0, len(x))).all()
+            x[:] = 0
+
+
+@pytest.mark.parametrize("where", [2, "ab"])
+def test_a_sender_with_a_head_start_still_waits_for_its_receiver(where):
+    run(with_a_head_start, where)
 
 
 def uneven_all_to_all():

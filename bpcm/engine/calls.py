@@ -64,7 +64,8 @@ class Setting:
 
     #: The most blocks that any rank's buffer has.
     blocks: int
-    ranks: int
+    #: All ranks of the job, whichever of its groups they send in.
+    senders: int
     window: int
     #: By the plan's ranks: each peer, and on a device the way to it.
     peers: Mapping[int, Peer]
@@ -110,8 +111,7 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
         window=window,
         credit=credit,
         eager=geometry.slices == 1 and largest <= EAGER_BYTES,
-        head_start=not setting.ways and (setting.ranks - 1) * piece <= HEAD_START_BYTES,
-        ranks=setting.ranks,
+        head_start=not setting.ways and (setting.senders - 1) * piece <= HEAD_START_BYTES,
         scratch_bytes=scratch_bytes,
         pinned_bytes=pinned_bytes,
         claim=window * per_slice,

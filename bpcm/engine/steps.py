@@ -103,7 +103,9 @@ def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
     """Whether the receiver is sure to have room."""
     if op.call.eager:
         return True
-    if op.call.head_start and part.index == step.ordinal == 0 and op.number == op.stream.oldest:
+    # Only a rank's oldest operation runs ahead, so a receiver holds one segment of it at most.
+    is_oldest = op.address == op.stream.engine.active.first.address
+    if op.call.head_start and is_oldest and part.index == step.ordinal == 0:
         return True
     granted = part.index < op.grants[link].received
     return granted and step.ordinal < part.cursors[link].receipted + op.call.credit

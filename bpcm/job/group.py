@@ -119,7 +119,7 @@ class Group:
 
         method = f"{choice.algorithm.name} {geometry} {choice.codec and choice.codec.name}"
         call.signature.fingerprint = fingerprint(name, dtype, op, root, bool(device), method)
-        call.signature.nbytes, call.announces = nbytes, name == "message"
+        call.signature.nbytes, call.ranks, call.announces = nbytes, self.size, name == "message"
         if job.network:
             rails = choice.rails or self._preferred_rails(choice.algorithm, root, tuned)
             call.shunned_rails = job.network.rails_other_than(rails) if rails else 0
@@ -171,7 +171,7 @@ class Group:
         if choice.codec:
             coded = {peer for rank, peer in partners.items() if rank not in self.local_ranks}
         blocks = program.collective.most_blocks(self.size)
-        setting = Setting(blocks, self.size, choice.window, peers, ways, coded)
+        setting = Setting(blocks, job.layout.size, choice.window, peers, ways, coded)
         call = lay_out(self._plan(program, geometry.widest(widest)), geometry, setting)
         call.input_bytes = program.input.stop * nbytes
         call.output_bytes = program.output.stop * nbytes
