@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bpcm
-from bpcm.engine.calls import STREAM_FROM
+from bpcm.engine.calls import STREAM_BETWEEN_NODES_FROM
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.registry import algorithms
@@ -107,16 +107,15 @@ def large_and_misaligned():
     with bpcm.init() as comm:
         check_collectives(
             comm,
-            STREAM_FROM // 2 + 37,
+            STREAM_BETWEEN_NODES_FROM // 3 + 37,
             np.uint8,
             put=put,
             only=["allgather", "alltoall", "scatter"],
         )
 
 
-@pytest.mark.parametrize("where", [2, "ab"])
-def test_copies_past_the_cache(where):
-    run(large_and_misaligned, where)
+def test_copies_past_the_cache():
+    run(large_and_misaligned, "aab")
 
 
 def with_a_head_start():

@@ -19,8 +19,9 @@ CLAIM_BYTES = MEMORY_IN_FLIGHT // 2
 CREDIT_BYTES = 512 * 1024
 #: What all ranks together may send to one that has not started the operation.
 HEAD_START_BYTES = 2 * 1024 * 1024
-#: Buffers of this size do not stay in the cache anyway.
-STREAM_FROM = 16 * 1024 * 1024
+#: Buffers of this size are written past the cache: on one node only those that cannot fit it, and
+#: between nodes sooner, as the kernel's buffers need it more.
+STREAM_FROM, STREAM_BETWEEN_NODES_FROM = 64 * 1024 * 1024, 16 * 1024 * 1024
 PINNED = FIRST_SCRATCH + 1
 
 
@@ -66,6 +67,7 @@ class Setting:
     blocks: int
     #: All ranks of the job, whichever of its groups they send in.
     senders: int
+    spans_nodes: bool
     window: int
     #: By the plan's ranks: each peer, and on a device the way to it.
     peers: Mapping[int, Peer]
@@ -87,7 +89,8 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     links["coded"] = [rank in (setting.coded or ()) for rank in links["rank"].tolist()]
 
     largest = geometry.nbytes * setting.blocks
-    if largest >= STREAM_FROM and setting.ways is None:
+    stream_from = STREAM_BETWEEN_NODES_FROM if setting.spans_nodes else STREAM_FROM
+    if largest >= stream_from and setting.ways is None:
         steps["streams"] = _is_lone_copy(steps, plan)
     piece = min(geometry.segment, max(largest + -largest % GRAIN, GRAIN))
     decoded_at, scratch_bytes = scratch_bytes, scratch_bytes + piece * bool(setting.coded)

@@ -171,7 +171,8 @@ class Group:
         if choice.codec:
             coded = {peer for rank, peer in partners.items() if rank not in self.local_ranks}
         blocks = program.collective.most_blocks(self.size)
-        setting = Setting(blocks, job.layout.size, choice.window, peers, ways, coded)
+        spans_nodes = len(self.layout.nodes) > 1
+        setting = Setting(blocks, job.layout.size, spans_nodes, choice.window, peers, ways, coded)
         call = lay_out(self._plan(program, geometry.widest(widest)), geometry, setting)
         call.input_bytes = program.input.stop * nbytes
         call.output_bytes = program.output.stop * nbytes

@@ -151,6 +151,6 @@ def _space_of(group: Group, request: Request) -> tuple[Space, Tuned]:
         group.job.has_near_rails,
     )
     # Not a rule's window, which may be this rank's alone.
-    window = default_pipeline(group.layout, on_gpu, group.job.has_one_rail)[1]
+    window = default_pipeline(collective, group.layout, on_gpu, group.job.has_one_rail)[1]
     rails = "near" if group.job.has_near_rails else "all"
     return space, Tuned(next(iter(names), None), choice.segment, window, rails)

@@ -67,7 +67,7 @@ def choose(
             f"{sources['algorithm']}: {algorithm} has several ranks work out the same sum, so it "
             f"cannot be used with the codec {coding.name}"
         )
-    segment, window = default_pipeline(layout, on_gpu, one_rail)
+    segment, window = default_pipeline(collective, layout, on_gpu, one_rail)
     return Choice(
         algorithm or offers(collective, layout, nbytes, bool(coding))[0][1],
         found.get("segment") or tuned.segment or segment,
@@ -93,16 +93,19 @@ def require_codec(name: str, error: type[BpcmError], where: str = "") -> None:
         )
 
 
-def default_pipeline(layout: Layout, on_gpu: bool, one_rail: bool) -> tuple[int, int]:
+def default_pipeline(
+    collective: Collective, layout: Layout, on_gpu: bool, one_rail: bool
+) -> tuple[int, int]:
     """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
     local = len(layout.nodes) == 1
     if local and not on_gpu:
         return 128 * KIB, 8
     if not on_gpu:
-        # Large segments spare system calls. But one from every peer may have to be held, and over
-        # several rails each waits for its slowest fragment.
-        per_peer = 2 * MIB >> (layout.size - 1).bit_length()
-        segment = max(per_peer * one_rail, 256 * KIB)
+        # Large segments spare system calls. But over several rails each waits for its slowest
+        # fragment, a chain or a tree is slow to fill, and one from every peer may have to be held.
+        may_be_large = one_rail and (layout.size == 2 or collective.input)
+        per_peer = min(4 * MIB >> (layout.size - 1).bit_length(), MIB)
+        segment = max(per_peer if may_be_large else 0, 256 * KIB)
         return segment, 8 * MIB // segment
     # A kernel launch costs as much as megabytes of copying, but every peer needs a stage.
     per_peer = max(2 ** (32 * MIB // layout.size).bit_length() // 2, 16 * KIB)
