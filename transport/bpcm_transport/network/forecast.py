@@ -31,6 +31,8 @@ SMALLEST_FRAGMENT = 8 * 1024
 QUEUE = 2 * MILLISECOND
 #: But what the kernel copies should still be in the cache when it is copied again.
 CACHED_BYTES = 1024 * 1024
+#: An acknowledgement that nobody waits for may take this long, as the peer's caller has left.
+UNHURRIED = 20 * MILLISECOND
 #: Latencies this close count as equal.
 JITTER = 5 * MICROSECOND
 #: Clocks may drift apart by one part in this many.
@@ -54,7 +56,8 @@ def quickest_path(lane: StripedLane, nbytes: int, time: int) -> int:
             else:
                 finish += int((nbytes + FRAGMENT_HEAD_BYTES) / path.forecast.rate)
                 finish += max(path.forecast.skew - nearest - JITTER, 0)
-            if path.sent > path.landed and time - path.silent_since > 2 * QUEUE + finish:
+            patience = 2 * QUEUE if path.awaited > path.landed else UNHURRIED
+            if path.sent > path.landed and time - path.silent_since > patience + finish:
                 finish = time - path.silent_since  # it is late, and may be as late again
             if path.rail.bit & lane.shunned_rails:
                 finish += FOREVER

@@ -137,6 +137,8 @@ class Path(Struct):
     up: Atomic
     sent: int
     landed: int
+    #: `sent` as of the last packet whose acknowledgement is awaited.
+    awaited: int
     forecast: Inline[Forecast]
     received: int
     losses: int

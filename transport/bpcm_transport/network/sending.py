@@ -117,6 +117,8 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
         nbytes = SMALLEST_FRAGMENT
     if number >= 0 or ack != Ack.LATER:
         note_sent(path, head_bytes + nbytes, time)
+    if ack == Ack.AWAITED:
+        path.awaited = path.sent
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
     packet.number, packet.ack = number, ack
     packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
