@@ -9,6 +9,7 @@ from bpcm_transport.native.system import FOREVER, MICROSECOND
 from bpcm_transport.network.forecast import QUANTUM, QUEUE, TIMED_FROM, quickest_path
 from bpcm_transport.network.layout import Ack, Fragment, Path, StripedLane
 from bpcm_transport.network.pacing import charge, pause_of
+from bpcm_transport.network.receiving import ACK_DELAY
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, fragment_at, transmit
 
 #: A fragment is late after this much more than was forecast.
@@ -23,15 +24,18 @@ def hedge(lane: StripedLane, time: int) -> int:
         return time + FOREVER
     # Only of the first is it known that the peer lacks it, as acknowledgements queue too.
     first = fragment_at(lane, lane.acknowledged)
-    if first.path < 0 or first.resent or first.nbytes < TIMED_FROM:
+    if first.path < 0 or first.resent:
         return time + FOREVER
     if time < lane.next_hedge_at:
         return lane.next_hedge_at
     slow, due = first.path, _due(lane.paths[first.path], first)
+    if first.nbytes < TIMED_FROM:
+        due += ACK_DELAY
     if lane.paths[slow].landed >= first.sent_until:
         return time + FOREVER
     lane.next_hedge_at = time + INTERVAL
-    if lane.word_at > due + LATE or due > time + 2 * QUEUE:
+    is_far_off = first.nbytes >= TIMED_FROM and due > time + 2 * QUEUE
+    if lane.word_at > due + LATE or is_far_off:
         _copy_from(lane, slow, time)
     elif time > due + LATE:
         index = quickest_path(lane, 0, time)
@@ -46,6 +50,7 @@ def hedge(lane: StripedLane, time: int) -> int:
 @compiled
 def _copy_from(lane: StripedLane, slow: int, time: int) -> None:
     path = lane.paths[slow]
+    path.awaited = path.sent  # so that it counts as late, and gets no more
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path != slow or fragment.resent:
