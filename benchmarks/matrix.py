@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -23,8 +24,9 @@ NAMES = {
 }
 #: A peer is compared with the interface that is like its own.
 RIVALS = {"gloo": "bpcm", "mpi": "numpy", "ucc": "numpy"}
-#: A peer that is not beaten by this factor takes more turns with its rival, up to so many in all.
-CLOSE, MOST_TURNS = 1.4, 7
+#: A peer that is not beaten by this factor takes more turns with its rival, up to so many in all,
+#: unless the case has taken this long.
+CLOSE, MOST_TURNS, ENOUGH_SECONDS = 1.4, 5, 3
 
 
 class Entrant(NamedTuple):
@@ -42,22 +44,24 @@ def cases_of(sizes, dtypes, names=timing.SHAPES):
     return [case for case in found if case[0] != "barrier" or case[1] == sizes[0]]
 
 
-def measure(where, cases, ours=("bpcm", "numpy")):
+def measure(where, cases, ours=("bpcm", "numpy"), forces_algorithms=True):
     """The seconds by case and contender. `where` is a number of ranks or a cluster."""
     with ExitStack() as jobs:
-        entrants = list(_entrants(jobs, where, ours))
+        entrants = list(_entrants(jobs, where, ours, forces_algorithms))
         return {case: race([each for each in entrants if each.takes(case)], case) for case in cases}
 
 
 def race(entrants, case):
     """Each contender's median turn, at its best setting."""
     times = {each: [] for each in entrants}
-    racing = entrants
+    racing, deadline = entrants, time.monotonic() + ENOUGH_SECONDS
     for _ in range(MOST_TURNS):
         for each in racing:
             times[each].append(each.seconds(case))
         medians = {each: statistics.median(times[each]) for each in entrants}
         best = {each.name: medians[each] for each in sorted(entrants, key=medians.get)[::-1]}
+        if time.monotonic() > deadline:
+            break
         close = [
             each
             for each in entrants
@@ -68,7 +72,7 @@ def race(entrants, case):
     return best
 
 
-def _entrants(jobs, where, ours):
+def _entrants(jobs, where, ours, forces_algorithms):
     on_one_node = isinstance(where, int)
     size = where if on_one_node else len(where.hosts)
     for number, env in enumerate([{}] if on_one_node else peers.gloo_interfaces(where)):
@@ -82,7 +86,7 @@ def _entrants(jobs, where, ours):
         return
     own_choice, *forced = peers.open_mpi_options(where)
     settings = [("mpi", own_choice, _is_for_mpi)]
-    settings += [("mpi", options, _is_allreduce) for options in forced]
+    settings += [("mpi", options, _is_allreduce) for options in forced if forces_algorithms]
     settings += [("ucc", options, _is_for_mpi) for options in peers.ucc_options(where)]
     for name, options, takes in settings:
         start = functools.partial(peers.open_mpi, where, options)
