@@ -5,8 +5,9 @@ from testbed import hosts
 
 #: Whether each needs hosts in network namespaces.
 SECTIONS = dict.fromkeys(("node", "startup", "gpu"), False)
-SECTIONS |= dict.fromkeys(("network", "rails", "collectives", "steps", "failover", "soak"), True)
-SECTIONS |= dict.fromkeys(("service", "tuning", "codecs", "training", "link", "projection"), True)
+SECTIONS |= dict.fromkeys(("network", "bursts", "rails", "collectives", "steps", "failover"), True)
+SECTIONS |= dict.fromkeys(("soak", "service", "tuning", "codecs", "training", "link"), True)
+SECTIONS["projection"] = True
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")

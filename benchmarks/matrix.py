@@ -107,7 +107,7 @@ def _is_for_mpi(case):
 
 
 def _is_allreduce(case):
-    return case[::2] == ("allreduce", "float32")
+    return (case[0], case[2]) == ("allreduce", "float32")
 
 
 def allreduce_table(title, found):
@@ -167,6 +167,6 @@ def _speed_ups(found, peer):
 
 
 def _lost_case(entry):
-    (name, nbytes, dtype), ratio = entry
+    (name, nbytes, dtype, *_), ratio = entry
     what = "" if name == "barrier" else report.size(nbytes) + " bf16" * (dtype == "bfloat16") + " "
     return f"{what}({1 / ratio:.1f}x)"

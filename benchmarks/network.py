@@ -18,10 +18,7 @@ SETTINGS = {
 }
 
 
-def measure(hosts, rails, loss, names):
-    cases = matrix.cases_of(matrix.SIZES, ["float32", "bfloat16"][: 2 - bool(rails[0])], names)
-    if (hosts, rails) == (2, [None]):
-        cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
+def measure(hosts, rails, loss, cases):
     with Cluster(hosts, rails) as cluster:
         cluster.cut(cluster.rails[-1], loss=loss)
         if loss == 100:  # the peers could hang on it, so they are told to keep off it
@@ -33,8 +30,12 @@ def measure(hosts, rails, loss, names):
 def main():
     results = {}
     try:
-        for setting, how in SETTINGS.items():
-            results[setting] = measure(*how)
+        for setting, (hosts, rails, loss, names) in SETTINGS.items():
+            dtypes = ["float32"] if rails[0] else ["float32", "bfloat16"]
+            cases = matrix.cases_of(matrix.SIZES, dtypes, names)
+            if (hosts, rails) == (2, [None]):
+                cases.insert(2 * len(matrix.SIZES), ("allreduce", 256 * matrix.MIB, "float32"))
+            results[setting] = measure(hosts, rails, loss, cases)
             matrix.allreduce_table(setting, results[setting])
     finally:  # it takes long, so Ctrl-C keeps what there is
         matrix.summary(results)

@@ -73,4 +73,4 @@ def open_mpi(where, options, path):
             yield
             mpirun.wait(60)
         finally:
-            mpirun.terminate()
+            mpirun.kill()  # one that hangs ignores SIGTERM; its ranks end with it

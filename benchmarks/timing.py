@@ -66,10 +66,10 @@ def allreduce_seconds(allreduce, barrier, x, rank, size):
     return median_seconds(lambda: allreduce(x), barrier, rewrite, check, goes_on)
 
 
-def case_seconds(contender, name, nbytes, dtype):
-    """`nbytes` is that of the larger buffer. bfloat16 is held as its bits."""
+def case_seconds(contender, name, nbytes, dtype, rest=0):
+    """`nbytes` is that of the larger buffer, and `rest` the idle seconds before each call."""
     me, n = contender.rank, contender.size
-    stored = np.uint16 if dtype == "bfloat16" else np.float32
+    stored = np.uint16 if dtype == "bfloat16" else np.float32  # NumPy itself has no bfloat16
     blocks = [n if each else 1 for each in SHAPES[name]]
     count = max(nbytes // np.dtype(stored).itemsize // max(blocks), 1)
     x, out = (contender.empty((each, count), stored) for each in blocks)
@@ -86,6 +86,8 @@ def case_seconds(contender, name, nbytes, dtype):
 
     def rewrite():
         x[:] = mine
+        if rest:
+            time.sleep(rest)
 
     def check():
         if name == "DDP backward":  # DDP divides before it adds

@@ -9,8 +9,9 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-#: For ranks to start, and for one case.
-PATIENCE_SECONDS = 300
+#: Open MPI's launcher hangs now and then, so a job gets several attempts.
+START_SECONDS, ATTEMPTS = 40, 3
+CASE_SECONDS = 300
 
 
 @contextmanager
@@ -20,15 +21,13 @@ def job(start, ranks):
     `start(path)` is a context in which that many ranks run `timing.serve(path, ...)`.
     """
     with ExitStack() as stack:
-        path = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "turns"))
-        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
-        listener.settimeout(PATIENCE_SECONDS)
-        stack.enter_context(start(path))
-        lines = []
-        for _ in range(ranks):
-            with listener.accept()[0] as connection:
-                connection.settimeout(PATIENCE_SECONDS)
-                lines.append(stack.enter_context(connection.makefile("rw")))
+        for attempts_left in reversed(range(ATTEMPTS)):
+            try:
+                lines = stack.enter_context(_lines_to_ranks(start, ranks))
+                break
+            except TimeoutError:
+                if not attempts_left:
+                    raise
 
         def seconds(contender, case):
             for line in lines:
@@ -36,3 +35,18 @@ def job(start, ranks):
             return max(float(line.readline()) for line in lines)
 
         yield seconds
+
+
+@contextmanager
+def _lines_to_ranks(start, ranks):
+    with ExitStack() as stack:
+        path = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "turns"))
+        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        listener.settimeout(START_SECONDS)
+        stack.enter_context(start(path))
+        lines = []
+        for _ in range(ranks):
+            with listener.accept()[0] as connection:
+                connection.settimeout(CASE_SECONDS)
+                lines.append(stack.enter_context(connection.makefile("rw")))
+        yield lines
