@@ -40,9 +40,8 @@ def hedge(lane: StripedLane, time: int) -> int:
     elif time > due + LATE:
         index = quickest_path(lane, 0, time)
         if lane.paths[index].sent == lane.paths[index].landed:
-            transmit(
-                lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time
-            )  # does the peer still lack it?
+            # Does the peer still lack it?
+            transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
     # Where the peer is silent on all paths, looking ever more rarely lets the thread sleep.
     return max(due + LATE, time + INTERVAL + (time - lane.heard_at) // 4)
 
