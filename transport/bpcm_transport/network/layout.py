@@ -235,6 +235,9 @@ class Network(Transport):
     rail_count: Atomic
     #: By rank; null until the first operation with that peer.
     lanes: Array[int]
+    #: By rank: whether it has sent a packet while there was no lane to it. The eventfd rings then.
+    callers: Array[int]
+    callers_doorbell: int
     #: Lanes that were added and are not yet listed.
     new_lanes: Atomic
     listed: StripedLane

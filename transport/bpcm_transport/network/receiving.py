@@ -4,7 +4,7 @@ from bpcm_transport.lane import HEADER_BYTES, Loan, give_back, keep
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes
 from bpcm_transport.native.structs import size_of, view
-from bpcm_transport.native.system import MILLISECOND, free, malloc, now
+from bpcm_transport.native.system import MILLISECOND, free, malloc, now, ring
 from bpcm_transport.network.failover import note_answer
 from bpcm_transport.network.forecast import note_arrival, note_landing
 from bpcm_transport.network.layout import (
@@ -32,8 +32,11 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         return 0
     if not 0 <= packet.source < network.size:
         return 0
-    # Without a lane this is the peer's first probe. Ours will reach it when we need it.
     lane = view(StripedLane, network.lanes[packet.source])
+    if not lane and not network.callers[packet.source]:
+        # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
+        network.callers[packet.source] = True
+        ring(network.callers_doorbell)
     if not lane or not 0 <= packet.path < lane.path_count:
         return 0
 

@@ -1,5 +1,6 @@
 """Builds striped lanes over a set of rails."""
 
+import os
 import select
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -82,6 +83,7 @@ class Striping:
         self.routes: dict[int, list[Route]] = {}
         self._memory: list[object] = []
         self._troubled = np.zeros(size, np.int64)
+        self._callers = np.zeros(size, np.int64)
         self._events = select.epoll()
         self.state = Network.new(
             poll=callback(tending.poll),
@@ -93,6 +95,8 @@ class Striping:
             size=size,
             rails=Array.new(int, MOST_RAILS),
             lanes=Array.new(int, size),
+            callers=Array.over(int, self._callers),
+            callers_doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             troubled=Array.over(int, self._troubled),
             padding=Array.new(int, forecast.SMALLEST_FRAGMENT // 8),
             skips_zeros=skips_zeros,
@@ -146,6 +150,10 @@ class Striping:
     def start(self, lane: StripedLane) -> None:
         self._add_lane(lane.address)
 
+    def callers(self) -> list[int]:
+        """The peers that are trying to connect to this rank, which has no lane to them yet."""
+        return [peer for peer in np.flatnonzero(self._callers).tolist() if peer not in self.lanes]
+
     def troubled(self) -> set[int]:
         """The peers to which a path is down, or from which an answer is awaited."""
         return set(np.flatnonzero(self._troubled).tolist())
@@ -189,6 +197,7 @@ class Striping:
         self._events.close()
         for rail in self.rails.values():
             rail.close()
+        os.close(self.state.callers_doorbell)
 
 
 def _is_dead(lane: StripedLane, path: Path) -> bool:
