@@ -1,17 +1,22 @@
 """Refuses arguments that do not fit together, before anything is sent."""
 
-import operator
+import numbers
 from typing import Any
 
+from bpcm import parse
 from bpcm.buffers import Buffer, as_buffer
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import DTYPES
 
 
-def checked_tag(tag: int) -> int:
-    if not hasattr(tag, "__index__"):
-        raise ArgumentError(f"tag={tag!r} is not a whole number")
-    return operator.index(tag)
+def checked_timeout(timeout: object) -> float | None:
+    """Seconds, or text as in a config file. None and 0 leave the job's own in force."""
+    if timeout is None or (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+        return float(timeout) if timeout else None
+    try:
+        return parse.positive_seconds(timeout)
+    except ValueError as error:
+        raise ArgumentError(f"timeout={timeout!r}: {error}") from None
 
 
 def require_writable(name: str, writable: bool) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,12 +12,24 @@ from numpy import ndarray
 
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.regions import Region, strided
 
 #: The GPU's ordinal, and the stream on which the array is being produced.
 OnGpu = tuple[int, int]
-#: Address, bytes, dtype, whether it may be written to, the object that owns the memory, what writes
-#: it back if that is a copy, and its GPU. A plain tuple, as this is on every call's path.
-Buffer = tuple[int, int, str, bool, Any, Callable[[], None] | None, OnGpu | None]
+
+
+class Temporary(NamedTuple):
+    """A contiguous stand-in for an array. Any thread may fill it, or write it back."""
+
+    fill: Callable[[], None]
+    write_back: Callable[[], None]
+    #: Of the array itself.
+    region: Region
+
+
+#: Address, bytes, dtype, whether it may be written to, the object that owns the memory, its
+#: `Temporary` if it is one, and its GPU. A plain tuple, as this is on every call's path.
+Buffer = tuple[int, int, str, bool, Any, Temporary | None, OnGpu | None]
 
 #: An ndarray's data pointer comes first in it, by NumPy's ABI, so it is this at `id(x) // 8`.
 #: `x.ctypes.data` takes 1 µs.
@@ -27,15 +39,17 @@ _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
 def as_buffer(x: Any, copied: bool = False) -> Buffer:
-    """It is a copy if `x` is not contiguous, or on demand."""
+    """It is a temporary, not yet filled, if `x` is not contiguous or on demand."""
     if isinstance(x, ndarray):
         flags = x.flags
         if flags.c_contiguous and not copied:
             dtype = _names.get(x.dtype) or dtype_name(x.dtype)
             return _data_pointers[id(x) >> 3], x.nbytes, dtype, flags.writeable, x, None, None
-        copy = np.array(x, order="C")
+        copy = np.empty(x.shape, x.dtype)
         writable = flags.writeable and not _repeats_elements(x.shape, x.strides)
-        return _of_copy(copy, writable, lambda: np.copyto(x, copy))
+        region = strided(_data_pointers[id(x) >> 3], x.shape, x.strides, x.itemsize)
+        temporary = Temporary(lambda: np.copyto(copy, x), lambda: np.copyto(x, copy), region)
+        return _of_copy(copy, writable, temporary)
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
         return _from_torch(torch, x, copied)
@@ -54,6 +68,11 @@ def as_buffer(x: Any, copied: bool = False) -> Buffer:
         raise ArgumentError(f"cannot use this {type(x).__name__} in place: {error}") from error
 
 
+def region_of(buffer: Buffer) -> Region:
+    """The program's own memory, not a temporary's."""
+    return buffer[5].region if buffer[5] else (buffer[0], buffer[0] + buffer[1], None)
+
+
 def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
     on_gpu = x.is_cuda
     if x.layout is not torch.strided or not (x.is_cpu or on_gpu) or x.is_nested:
@@ -66,20 +85,39 @@ def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
             raise ArgumentError(f"this {type(x).__name__} has no memory of its own")
         gpu = (x.device.index, torch.cuda.current_stream(x.device).cuda_stream) if on_gpu else None
         return address, nbytes, dtype_name(x.dtype), True, x, None, gpu
-    copy = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
-    return _of_copy(
-        copy, not _repeats_elements(x.shape, x.stride()), lambda: copy_tensors([x], [copy])
+    copy = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    strides = [stride * x.itemsize for stride in x.stride()]
+    temporary = Temporary(
+        on_current_stream(x, lambda: copy_tensors([copy], [x])),
+        lambda: copy_tensors([x], [copy], wait=True),
+        strided(x.data_ptr(), x.shape, strides, x.itemsize),
     )
+    return _of_copy(copy, not _repeats_elements(x.shape, strides), temporary)
 
 
-def copy_tensors(targets: Sequence[Any], sources: Iterable[Any]) -> None:
-    """From any thread, whatever autograd thinks of them. The copies have run when it returns."""
+def on_current_stream(x: Any, action: Callable[[], None]) -> Callable[[], None]:
+    """Whichever thread runs the result, its GPU work follows what this one has queued for `x`."""
+    if not x.is_cuda:
+        return action
+    import torch
+
+    stream = torch.cuda.current_stream(x.device)
+
+    def run() -> None:
+        with torch.cuda.stream(stream):
+            action()
+
+    return run
+
+
+def copy_tensors(targets: Sequence[Any], sources: Iterable[Any], wait: bool = False) -> None:
+    """From any thread, whatever autograd thinks of them. With `wait`, a GPU has run them too."""
     import torch
 
     for target, source in zip(targets, sources, strict=True):
         with torch.inference_mode(target.is_inference()):
-            target.data.copy_(source.reshape(target.shape))
-    if targets and targets[0].is_cuda:
+            target.data.copy_(source.detach().reshape(target.shape))
+    if wait and targets and targets[0].is_cuda:
         torch.cuda.current_stream(targets[0].device).synchronize()
 
 
@@ -94,22 +132,27 @@ def _from_cuda(x: Any, ordinal: int, copied: bool) -> Buffer:
     if not isinstance(x, cupy.ndarray):
         return _from_cuda(cupy.from_dlpack(x), ordinal, copied)
     with x.device:
-        copy = x.copy(order="C")
+        copy, stream = cupy.empty(x.shape, x.dtype), cupy.cuda.get_current_stream()
+
+    def fill() -> None:
+        with x.device, stream:
+            copy[...] = x
 
     def write_back() -> None:
         with x.device:
             x[...] = copy
             cupy.cuda.get_current_stream().synchronize()
 
-    return _of_copy(copy, not _repeats_elements(x.shape, x.strides), write_back)
+    temporary = Temporary(fill, write_back, strided(x.data.ptr, x.shape, x.strides, x.itemsize))
+    return _of_copy(copy, not _repeats_elements(x.shape, x.strides), temporary)
 
 
-def _of_copy(copy: Any, writable: bool, write_back: Callable[[], None]) -> Buffer:
+def _of_copy(copy: Any, writable: bool, temporary: Temporary) -> Buffer:
     address, nbytes, dtype, *_, gpu = as_buffer(copy)
-    return address, nbytes, dtype, writable, copy, write_back, gpu
+    return address, nbytes, dtype, writable, copy, temporary, gpu
 
 
-def _repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
 
 

@@ -10,15 +10,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from bpcm.arguments import checked_tag, require_writable
+from bpcm.arguments import checked_timeout, require_writable
 from bpcm.buffers import as_buffer, dtype_name, numpy_dtype
 from bpcm.config import Config, read_rules
-from bpcm.engine.work import JointWork, ThreadWork
+from bpcm.engine.streams import Retention
+from bpcm.engine.work import JointWork
 from bpcm.errors import ArgumentError
 from bpcm.job.devices import WAY_NAMES
-from bpcm.job.group import Group, Request, stream_id
-from bpcm.job.health import Scope
+from bpcm.job.group import Group, Request
+from bpcm.job.ids import stream_id, tag_word
 from bpcm.job.messages import Messages
+from bpcm.job.ordering import Access
+from bpcm.job.scope import Purpose, Scope
 from bpcm.job.submitter import WAITED_FOR, Submitter
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
@@ -38,17 +41,19 @@ class Communicator:
     """
 
     def __init__(
-        self, group: Group, identity: int | None = None, timeout: float | None = None
+        self,
+        group: Group,
+        identity: int | None = None,
+        timeout: float | None = None,
+        retention: Retention = Retention.FOREVER,
     ) -> None:
         self.rank, self.size = group.rank, group.size
         self._group, self._job, self._timeout = group, group.job, timeout
         self._owns_job, self._identity = identity is None, identity or 0
-        stream = self._job.runner.stream(self._identity, HISTORY)
-        self._job.runner.lasting_streams.add(stream)
-        self._submitter = Submitter(group, stream, timeout)
+        stream = self._job.runner.streams.open(self._identity, HISTORY, retention)
+        self._submitter, self._ordering = Submitter(group, stream), self._job.ordering
         self._in_place, self._exchange = self._submitter.in_place, self._submitter.exchange
         self._messages = Messages(group, self._identity, timeout)
-        self._message = self._messages.transfer
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
@@ -90,8 +95,14 @@ class Communicator:
         return self._in_place("reduce", x, op, root, writes, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
-        """Wait until every rank has called this."""
-        return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
+        """Wait until every rank has called this, and its earlier collectives have finished."""
+        if not self._ordering.pending:
+            return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
+        earlier = self._ordering.unfinished(self._submitter.stream)
+        # Another rank may call its alltoallv after this barrier, so that is waited for last.
+        others = self._ordering.unfinished(self._alltoallv_label)
+        work = self._in_place("barrier", _NOTHING, "sum", 0, True, async_op, 0, earlier)
+        return JointWork([work, *others]) if async_op else JointWork(others).wait()
 
     def allgather(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
         """Block r of `out` becomes rank r's `x`."""
@@ -115,6 +126,7 @@ class Communicator:
 
     def alltoallv(self, outs: Sequence[Any], xs: Sequence[Any], *, async_op: bool = False) -> Any:
         """Rank r's `outs[s]` becomes rank s's `xs[r]`. Each pair has its own size, or None."""
+        self._job.require_open()
         if not len(outs) == len(xs) == self.size:
             raise ArgumentError(
                 f"alltoallv needs {self.size} arrays each way, not {len(outs)} and {len(xs)}"
@@ -129,23 +141,23 @@ class Communicator:
         for distance in range(1, self.size):
             source, target = (me - distance) % self.size, (me + distance) % self.size
             if outs[source] is not None:
-                parts.append(self._message(outs[source], source, me, "alltoallv", manner))
+                parts.append(self._alltoallv_messages.receive(outs[source], source, 0, manner))
             if xs[target] is not None:
-                parts.append(self._message(xs[target], me, target, "alltoallv", manner))
+                parts.append(self._alltoallv_messages.send(xs[target], target, 0, manner))
         work = JointWork(parts)
-        return work if async_op else work.wait()
+        if async_op:
+            return self._ordering.start(Access(label=self._alltoallv_label), lambda: work)
+        return work.wait()
 
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Above 64 KiB this waits for the receiver. Messages with one tag arrive in order."""
-        return self._message(x, self.rank, dst, checked_tag(tag), async_op)
+        return self._messages.send(x, dst, tag_word(tag), async_op)
 
     def recv(self, x: Any, src: int | None, tag: int = 0, *, async_op: bool = False) -> Any:
         """With `src` None it takes a message from any rank, and returns that rank."""
-        if src is not None:
-            return self._message(x, src, self.rank, checked_tag(tag), async_op)
-
-        from_any = functools.partial(self._messages.receive_from_any, x, checked_tag(tag))
-        return ThreadWork(from_any) if async_op else from_any()
+        if src is None:
+            return self._messages.receive_from_any(x, tag_word(tag), async_op)
+        return self._messages.receive(x, src, tag_word(tag), async_op)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """The ranks that give the same `color`, ordered by `key` and then rank; None for None.
@@ -162,14 +174,21 @@ class Communicator:
         alike = [
             rank for rank, (out, theirs, _) in enumerate(answers) if not out and theirs == color
         ]
-        return self.subgroup(sorted(alike, key=lambda rank: answers[rank, 2]), f"split {number}")
+        ranks = sorted(alike, key=lambda rank: answers[rank, 2])
+        return self.subgroup(ranks, f"split {number}", once=True)
 
     def subgroup(
-        self, ranks: Sequence[int], name: str = "", timeout: float | None = None
+        self,
+        ranks: Sequence[int],
+        name: str = "",
+        timeout: float | str | None = None,
+        *,
+        once: bool = False,
     ) -> "Communicator":
         """These ranks, in this order. Only they call this, and nothing is sent.
 
-        Groups of the same ranks need different names to be independent of each other.
+        Groups of the same ranks need different names to be independent of each other. `once`
+        promises that the name will not be used again, so that nothing need be kept of the group.
         """
         self._job.require_open()
         members = [self._group.ranks[self._group.checked_rank(rank, "a member")] for rank in ranks]
@@ -178,14 +197,17 @@ class Communicator:
         return Communicator(
             Group(self._job, self._group.devices, members),
             stream_id(self._identity, members, name),
-            timeout,
+            checked_timeout(timeout),
+            Retention.RECENT if once else Retention.FOREVER,
         )
 
     def with_rules(self, *rules: Mapping[str, object]) -> "Communicator":
         """The same ranks, untuned, with these rules before the configuration's. All call this."""
         given = read_rules(rules)
         load_algorithms(Config(rule=given))
-        other = self.subgroup(range(self.size), f"rules {next(self._splits)}", self._timeout)
+        other = self.subgroup(
+            range(self.size), f"rules {next(self._splits)}", self._timeout, once=True
+        )
         other._group.rules, other._group.is_tuned = given + self._group.rules, False
         return other
 
@@ -241,7 +263,8 @@ class Communicator:
     def close(self) -> None:
         """Finish what was started, and let go of everything. Exiting the program does this too.
 
-        A subgroup holds nothing of its own, and ends with the communicator that `init` gave.
+        It raises the failure of an asynchronous operation, unless a wait has done so. A subgroup
+        only finishes its collectives, and ends with the communicator that `init` gave.
         """
         self.__exit__(None, None, None)
 
@@ -255,8 +278,13 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        finish_work = kind is None or kind is SystemExit
         if self._owns_job:
-            self._job.close(finish_work=kind is None or kind is SystemExit)
+            self._job.close(finish_work)
+        elif finish_work and not self._job.ended:
+            for label in (self._submitter.stream, self._alltoallv_label):
+                for work in self._ordering.unfinished(label):
+                    work.settle()
 
     @property
     def tuner(self) -> Tuner:
@@ -265,4 +293,14 @@ class Communicator:
 
     @functools.cached_property
     def _alone(self) -> "Communicator":
-        return self.subgroup([self.rank], "alone")
+        alone = Group(self._job, self._group.devices, [self._job.rank])
+        return Communicator(alone, stream_id(self._identity, "alone"), None, Retention.NOT)
+
+    @functools.cached_property
+    def _alltoallv_messages(self) -> Messages:
+        context = stream_id(self._identity, "alltoallv")
+        return Messages(self._group, context, self._timeout, Purpose.ALLTOALLV)
+
+    @property
+    def _alltoallv_label(self) -> object:
+        return self._identity, Purpose.ALLTOALLV

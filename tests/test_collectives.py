@@ -86,7 +86,7 @@ def overlapping_and_strided():
             (lambda: comm.reduce_scatter(np.ones(0), np.ones(n - 1)), "equal blocks"),
             (lambda: comm.allgather(np.ones(n), np.ones(1, int)), "input of int64"),
             (lambda: comm.alltoallv([x], [x]), f"needs {n} arrays"),
-            (lambda: comm.send(x, me), "to itself"),
+            (lambda: comm.send(x, me, tag="a"), "tag=.a. is not a whole number"),
             (lambda: comm.recv(x, n), f"src={n}"),
             (lambda: comm.subgroup([(me + 1) % n]), f"must name rank {me}"),
         ]:

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,12 +58,16 @@ def send_excuse(rendezvous: Rendezvous, error: BpcmError) -> None:
 class Channel:
     member: Member
 
-    def __init__(self) -> None:
+    def __init__(self, crashed: Callable[[str, BaseException], None]) -> None:
+        """`crashed` is told of each exception that ends a task or a callback."""
+        self._crashed = crashed
+        self._tasks: set[asyncio.Task[None]] = set()
         self.context = zmq.asyncio.Context()
         self._coordinator: Coordinator | None = None
         #: Descriptors of connections that others have made in this context.
         self.other_connections: list[int] = []
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(self._handle_exception)
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="bpcm-control", daemon=True
         )
@@ -83,8 +87,40 @@ class Channel:
         """Run something on the control thread, and wait for it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def close(self, called: dict[int, int]) -> None:
-        self.run(self._stop(called))
+    def call(self, function: Callable[[], None]) -> None:
+        """The same for a plain function. The control thread itself may call this."""
+
+        async def call() -> None:
+            function()
+
+        function() if threading.current_thread() is self._thread else self.run(call())
+
+    def supervise(self, what: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """On the control thread: start a task that fails the job if it raises."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(what, error)
+
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "exception" in context and "handle" in context:
+            self._crash("the control channel", context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    def _crash(self, what: str, error: BaseException) -> None:
+        self._crashed(what, error)
+        # What has ended may be the task that would pass the verdict on.
+        if self._coordinator and self.member.verdict:
+            self._coordinator.pronounce(self.member.verdict)
+
+    def close(self, goodbye: protocol.Goodbye) -> None:
+        self.run(self._stop(goodbye))
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -92,7 +128,8 @@ class Channel:
 
     def disown(self) -> None:
         """In a forked child, whose copies of the connections would hide the parent's death."""
-        accepted = self._coordinator.connections if self._coordinator else ()
+        coordinator = self._coordinator
+        accepted = (*coordinator.connections, *coordinator.listeners) if coordinator else ()
         with open(os.devnull) as nothing:
             for descriptor in (*self.member.connections, *accepted, *self.other_connections):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
@@ -108,7 +145,7 @@ class Channel:
             if ipaddress.ip_address(listen).is_loopback:
                 known_as = socket.gethostname() if listening_address(host) != "*" else host
                 listen = listening_address(known_as)
-        self._coordinator = Coordinator(self.context, listen)
+        self._coordinator = Coordinator(self.context, listen, self.supervise)
         hosts = {hello.node: hello.host for hello in hellos}
         numbers = {node: number for number, node in enumerate(hosts)}
         return protocol.Invitation(
@@ -125,15 +162,14 @@ class Channel:
         self, rank: int, job: protocol.Invitation, config: Config, watched: Watched
     ) -> None:
         self.member = Member(self.context, rank, job, config, watched)
-        self._tasks = [asyncio.create_task(self.member.serve())]
+        for task in self.member.tasks():
+            self.supervise("the control channel", task)
         if self._coordinator:
-            self._tasks.append(
-                asyncio.create_task(self._coordinator.serve(job, config.startup_timeout))
-            )
+            self.supervise("the coordinator", self._coordinator.serve(job, config.startup_timeout))
 
-    async def _stop(self, called: dict[int, int]) -> None:
+    async def _stop(self, goodbye: protocol.Goodbye) -> None:
         if hasattr(self, "member"):
-            await self.member.leave(called)
+            await self.member.leave(goodbye)
             if self._coordinator:
                 await self._coordinator.leave()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}

@@ -4,7 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from bpcm import errors
-from bpcm.control.protocol import Goodbye, Invitation, Position, Stalled, Verdict
+from bpcm.control.protocol import (
+    UNKNOWN_COUNT,
+    GiveUp,
+    Goodbye,
+    Invitation,
+    MessageStall,
+    Position,
+    Stalled,
+    Traffic,
+    Verdict,
+)
 
 _MOST_NAMED = 8
 
@@ -15,19 +25,61 @@ def diagnose(
     dead: Collection[int],
     silent: Collection[int],
     job: Invitation,
-) -> Verdict | None:
+) -> Verdict | GiveUp | None:
     """None: it is too early to say that anything is wrong."""
-    what = f"operation {stall.number}, {stall.position.operation}"
     if dead:
-        text = f"{_name(dead, job)} died without closing its communicator, so {what}, cannot finish"
-        return Verdict.of(errors.RankDiedError(text))
-    calls = {rank: at.operation for rank, at in positions.items() if at.operation}
-    if len(set(calls.values())) > 1:
-        return mismatch(stall.number, calls, job)
-    absent = {rank: at for rank, at in positions.items() if at.called <= stall.number}
-    if left := [rank for rank, at in absent.items() if at.has_left]:
+        text = f"{_name(dead, job)} died without closing its communicator, so {subject(stall)}"
+        return Verdict.of(errors.RankDiedError(f"{text}, cannot finish"))
+    verdict = _diagnose_living(stall, positions, silent, job)
+    if verdict and verdict.error and stall.is_optional:
+        return GiveUp(stall.stream, verdict.text)
+    return verdict
+
+
+def subject(stall: Stalled) -> str:
+    operation = stall.position.operation
+    return f"a {operation}" if stall.message else f"operation {stall.number}, {operation}"
+
+
+def absentees(stall: Stalled, positions: Mapping[int, Position]) -> dict[int, Position]:
+    """The ranks that have not called their part of the operation."""
+    if not (message := stall.message):
+        return {rank: at for rank, at in positions.items() if at.called <= stall.number}
+    return {
+        rank: at
+        for rank in stall.members or ()
+        if (at := positions.get(rank)) and at.traffic
+        if _is_absent(message, message.traffic.get(rank, Traffic()), at.traffic)
+    }
+
+
+def _is_absent(message: MessageStall, ours: Traffic, theirs: Traffic) -> bool:
+    """Counts stand in for tags: if all that the peer has done is known here, none of it fits."""
+    is_on_its_way = theirs.arrived <= message.number
+    match message.awaiting:
+        case "send":
+            return theirs.sent <= ours.arrived
+        case "room":
+            return is_on_its_way and not theirs.is_receiving
+        case "receive":
+            return theirs.matched <= ours.granted and not (is_on_its_way and theirs.is_receiving)
+    return False
+
+
+def _diagnose_living(
+    stall: Stalled, positions: Mapping[int, Position], silent: Collection[int], job: Invitation
+) -> Verdict | None:
+    what, absent = subject(stall), absentees(stall, positions)
+    calls = [(rank, at.operation) for rank, at in positions.items() if at.operation]
+    if not stall.message and len({operation for _, operation in calls}) > 1:
+        return mismatch(f"operation {stall.number}", calls, job)
+    left = [rank for rank, at in absent.items() if at.has_left]
+    # A wildcard receive needs only one of its senders.
+    if left and not (stall.message and len(left) < len(stall.members or ())):
         text = f"{_name(left, job)} left the job without calling {what}"
         return Verdict.of(errors.RankAbsentError(f"{text}; {job.describe(stall.rank)} is in it"))
+    if stall.message and stall.message.is_moving and not (absent or silent):
+        return None  # it is in a queue behind other messages
     if stall.seconds < min(stall.warning_after, stall.timeout):
         return None
 
@@ -39,6 +91,9 @@ def diagnose(
         )
     elif absent:
         error = errors.RankAbsentError(f"{waited}, which {_name(absent, job)} has not called")
+    elif stall.message:
+        peers = _name(stall.members or (), job)
+        error = errors.NetworkError(f"{waited}, and no data moves: it waits for {peers}")
     else:
         waits = [
             f"rank {rank} waits for {job.describe(at.waiting_for)}"
@@ -55,18 +110,26 @@ def diagnose(
 
 def positions_of_leavers(left: Mapping[int, Goodbye], stall: Stalled) -> dict[int, Position]:
     members = left.keys() if stall.members is None else left.keys() & stall.members
-    return {r: Position(left[r].called.get(stall.stream, 0), has_left=True) for r in members}
+    return {
+        rank: Position(
+            goodbye.called.get(stall.stream, UNKNOWN_COUNT * goodbye.has_forgotten),
+            has_left=True,
+            traffic=goodbye.traffic.get(stall.rank, Traffic()),
+        )
+        for rank in members
+        for goodbye in [left[rank]]
+    }
 
 
-def mismatch(number: int, calls: Mapping[int, str], job: Invitation) -> Verdict:
+def mismatch(what: str, calls: Iterable[tuple[int, str]], job: Invitation) -> Verdict:
     callers = defaultdict(list)
-    for rank, operation in sorted(calls.items()):
+    for rank, operation in sorted(calls):
         callers[operation].append(rank)
     fewest_first = sorted(callers.items(), key=lambda item: len(item[1]))[:_MOST_NAMED]
     sides = "; ".join(
         f"{_name(ranks, job)} called {operation}" for operation, ranks in fewest_first
     )
-    return Verdict.of(errors.MismatchError(f"ranks disagree on operation {number}: {sides}"))
+    return Verdict.of(errors.MismatchError(f"ranks disagree on {what}: {sides}"))
 
 
 def _name(ranks: Iterable[int], job: Invitation) -> str:

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import math
+import secrets
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from bpcm.addresses import endpoint, resolve
+from bpcm.background import contained
 from bpcm.config import Config
 from bpcm.control import protocol
-from bpcm.control.coordinator import ANSWER_SECONDS, GOODBYE_SECONDS
+from bpcm.control.coordinator import ANSWER_SECONDS, heartbeat_seconds, reconnect_seconds
 from bpcm.control.diagnosis import diagnose, positions_of_leavers
 from bpcm.errors import RankDiedError, RankFrozenError
 
@@ -23,18 +26,23 @@ TICK_SECONDS = 0.2
 FIRST_REPORT_SECONDS = 0.4
 #: It is then reported ever more rarely, down to this in a small job, which keeps findings fresh.
 LONGEST_REPORT_INTERVAL = 5.0
+#: An idle message is reported later than one that is waited for, so that the error comes first.
+FIRST_IDLE_REPORT_SECONDS = 2.0
 MOST_FINDINGS = 16
 log = logging.getLogger("bpcm")
 
 
 class Pending(NamedTuple):
-    """The oldest unfinished operation of a stream."""
+    """The oldest unfinished collective of a stream, or one send or receive."""
 
     number: int
     #: It changes whenever the stream makes progress.
     moves: int
     members: list[int] | None
     timeout: float | None
+    #: A message that nobody waits for; and one that closing does not wait for either.
+    is_optional: bool = False
+    is_idle: bool = False
 
 
 class Watched(Protocol):
@@ -44,7 +52,9 @@ class Watched(Protocol):
     on_detour: Callable[[protocol.Detour], None]
 
     def pending(self) -> Mapping[int, Pending]: ...
-    def position(self, stream: int, number: int) -> protocol.Position: ...
+    def position(self, stream: int, number: int, asker: int | None = None) -> protocol.Position: ...
+    def message_stall(self, stream: int) -> protocol.MessageStall | None: ...
+    def give_up(self, stream: int) -> None: ...
     def own_verdict(self) -> protocol.Verdict | None: ...
     def fail(self, verdict: protocol.Verdict) -> None: ...
 
@@ -75,31 +85,42 @@ class Member:
         self._link.maxmsgsize, self._link.linger = protocol.LARGEST_MESSAGE, 1000
         self._link.tcp_keepalive, self._link.tcp_keepalive_idle = 1, 60  # or firewalls forget it
         self._link.handshake_ivl = 0  # a busy rank 0 may be slow to answer
-        self._monitor = self._link.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        # Rank 0 knows it by this when it connects again.
+        self._link.routing_id = secrets.token_hex(8).encode()
+        self._link.reconnect_ivl, self._link.rcvhwm = 20, 0
+        self._link.heartbeat_ivl = int(1000 * heartbeat_seconds(len(job.node_of)))
+        self._link.heartbeat_timeout = 0  # a frozen rank 0 is not a dead one
+        events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._monitor = self._link.get_monitor_socket(events)
         self.connections: list[int] = []
+        #: What must be said again on a new connection, as it may have been lost with the old one.
+        self._join: protocol.Join | None = None
+        self._looked_up: set[int] = set()
         self._link.connect(endpoint(address, job.coordinator_port))
         self.verdict: protocol.Verdict | None = None
         self._ready: protocol.Ready | None = None
         self._cards: dict[int, protocol.Card] = {}
         self._gone: set[int] = set()
         self._farewell: protocol.Farewell | None = None
-        self._coordinator_died = False
+        self._coordinator_died = self._someone_went = False
         self._stalls: dict[int, _Stall] = {}
         #: The latest for each stream, which may be out of date.
         self.findings: dict[int, protocol.Finding] = {}
         self._news = asyncio.Event()
 
-    async def serve(self) -> None:
-        await asyncio.gather(self._listen(), self._watch(), self._notice_disconnection())
+    def tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._listen(), self._watch(), self._follow_connection()]
 
     async def join(self, card: protocol.Card, tuned: bytes) -> protocol.Ready:
-        self.send(protocol.Join(self._rank, card, tuned, bool(self._config.near_rails)))
+        self._join = protocol.Join(self._rank, card, tuned, bool(self._config.near_rails))
+        self.send(self._join)
         await self._until(lambda: bool(self._ready), self._config.startup_timeout + ANSWER_SECONDS)
         assert self._ready
         return self._ready
 
     async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.Card]:
         wanted = list(ranks)
+        self._looked_up.update(wanted)
         self.send(protocol.Lookup(wanted))
         await self._until(lambda: all(r in self._cards for r in wanted), self._config.timeout)
         return {rank: self._cards[rank] for rank in wanted}
@@ -109,7 +130,7 @@ class Member:
         self.send(protocol.Lookup(ranks))
         return [rank for rank in ranks if rank not in self._gone]
 
-    async def report(self, verdict: protocol.Verdict) -> None:
+    def report(self, verdict: protocol.Verdict) -> None:
         if not self.verdict:
             self.send(verdict)
             self._accept(verdict)
@@ -120,8 +141,8 @@ class Member:
                 while not self.verdict:
                     await self._next_news()
 
-    async def leave(self, called: dict[int, int]) -> None:
-        self.send(protocol.Goodbye(called))
+    async def leave(self, goodbye: protocol.Goodbye) -> None:
+        self.send(goodbye)
 
     def close(self) -> None:
         self._link.disable_monitor()
@@ -163,15 +184,14 @@ class Member:
                 case protocol.Cards(cards, gone):
                     self._cards |= cards
                     self._gone.update(gone)
-                case protocol.Inquiry(stream, number):
-                    self.send(
-                        protocol.Answer(stream, number, self._watched.position(stream, number))
-                    )
+                case protocol.Inquiry(stream, number, asker):
+                    position = self._watched.position(stream, number, asker)
+                    self.send(protocol.Answer(stream, number, position))
                 case protocol.Finding(stream):
                     self.findings[stream] = message
                     if len(self.findings) > MOST_FINDINGS:
                         del self.findings[next(iter(self.findings))]
-                case protocol.Verdict():
+                case protocol.Verdict() | protocol.GiveUp():
                     self._accept(message)
                 case protocol.Farewell(cards, left):
                     self._farewell = message
@@ -179,18 +199,29 @@ class Member:
                     self._gone.update(left)
                     self._recheck()
                 case protocol.Detour() if not self.verdict:
-                    self._watched.on_detour(message)
+                    with contained("falling back on the management network"):
+                        self._watched.on_detour(message)
+                case protocol.Ping():
+                    self._rejoin()
                 case protocol.Recheck():
                     self._recheck()
             self._news.set()
 
-    async def _notice_disconnection(self) -> None:
-        self.connections.append(
-            parse_monitor_message(await self._monitor.recv_multipart())["value"]
-        )
-        await self._monitor.recv_multipart()
-        self.connections.clear()
-        await asyncio.sleep(GOODBYE_SECONDS)
+    async def _follow_connection(self) -> None:
+        """It returns once rank 0 has gone: the connection is lost, and cannot be made again."""
+        loop, seconds = asyncio.get_running_loop(), reconnect_seconds(len(self._job.node_of))
+        deadline = None
+        # A monitor's events are queued, so this process being busy cannot look like a death.
+        while await self._monitor.poll(deadline and max(1000 * (deadline - loop.time()), 0)):
+            event = parse_monitor_message(await self._monitor.recv_multipart())
+            if event["event"] == zmq.EVENT_CONNECTED:
+                self.connections[:] = [event["value"]]
+            elif event["event"] == zmq.EVENT_DISCONNECTED:
+                self.connections.clear()
+                deadline = deadline or loop.time() + (0 if self._farewell else seconds)
+            elif deadline:
+                deadline = None
+                self._rejoin()
         # Or it would keep knocking at a port that may come to be someone else's.
         self._link.disconnect(self._link.getsockopt_string(zmq.LAST_ENDPOINT))
         self._coordinator_died = self._farewell is None
@@ -198,7 +229,14 @@ class Member:
         self._recheck()
         self._news.set()
 
+    def _rejoin(self) -> None:
+        missing = [rank for rank in self._looked_up if rank not in self._cards]
+        for message in (self._join, self.verdict, missing and protocol.Lookup(missing)):
+            if message:
+                self.send(message)
+
     def _recheck(self) -> None:
+        self._someone_went = True
         for stall in self._stalls.values():
             stall.report_after = FIRST_REPORT_SECONDS
 
@@ -208,28 +246,34 @@ class Member:
             await asyncio.sleep(TICK_SECONDS)
             clock += TICK_SECONDS
             if verdict := self._watched.own_verdict():
-                await self.report(verdict)
+                self.report(verdict)
             for tick in self._watched.on_tick:
-                tick()
+                with contained(tick.__qualname__):
+                    tick()
             previous, self._stalls = self._stalls, {}
             for stream, state in self._watched.pending().items():
                 stall = previous.get(stream)
                 if stall is None or stall.state != state:
                     stall = _Stall(state, clock)
                 self._stalls[stream], stall.seconds = stall, clock - stall.since
-                if clock - stall.since >= stall.report_after - TICK_SECONDS / 2:
+                is_due = clock - stall.since >= stall.report_after - TICK_SECONDS / 2
+                if state.is_idle:
+                    is_due &= self._someone_went and stall.seconds >= FIRST_IDLE_REPORT_SECONDS
+                if is_due:
                     self._report_stall(stream, stall, clock - stall.since + TICK_SECONDS / 2)
 
     def _report_stall(self, stream: int, stall: _Stall, seconds: float) -> None:
         config, number = self._config, stall.state.number
-        timeout = stall.state.timeout or config.timeout
-        deadlines = (config.stall_warning, timeout, timeout + 3 * ANSWER_SECONDS)
+        timeout, stall_warning = stall.state.timeout or config.timeout, config.stall_warning
+        if stall.state.is_idle:
+            timeout = stall_warning = math.inf
+        deadlines = (stall_warning, timeout, timeout + 3 * ANSWER_SECONDS)
         stall.report_after = min(
             3 * seconds,
             seconds + max(LONGEST_REPORT_INTERVAL, len(self._job.node_of) / 20),
             *(d for d in deadlines if d > seconds),
         )
-        warning_after = stall.warn_after or config.stall_warning
+        warning_after = stall.warn_after or stall_warning
         if seconds >= warning_after:
             stall.warn_after = 3 * seconds
         position = self._watched.position(stream, number)
@@ -242,18 +286,24 @@ class Member:
             seconds,
             warning_after,
             timeout,
+            self._watched.message_stall(stream),
+            stall.state.is_optional,
         )
         if not self.is_alone and seconds < deadlines[-1]:
             self.send(report)
             return
         left = self._farewell.left if self._farewell else {}
-        positions = {self._rank: position} | positions_of_leavers(left, report)
+        own = self._watched.position(stream, number, self._rank)
+        positions = {self._rank: own} | positions_of_leavers(left, report)
         dead, silent = [0] * self._coordinator_died, [0] * (not self.is_alone)
         if verdict := diagnose(report, positions, dead, silent, self._job):
             self._accept(verdict)
 
-    def _accept(self, verdict: protocol.Verdict) -> None:
-        if not verdict.error:
+    def _accept(self, verdict: protocol.Verdict | protocol.GiveUp) -> None:
+        if isinstance(verdict, protocol.GiveUp):
+            log.warning("%s, though nothing waits for it", verdict.text)
+            self._watched.give_up(verdict.stream)
+        elif not verdict.error:
             log.warning("%s", verdict.text)
         elif not self.verdict:
             self.verdict = verdict

@@ -6,8 +6,10 @@ import msgspec
 
 from bpcm import errors
 
-VERSION = 3
+VERSION = 4
 LARGEST_MESSAGE = 64 * 1024 * 1024
+#: In place of a count of operations that a rank has forgotten. It cannot then be called absent.
+UNKNOWN_COUNT = 2**62
 
 
 class Message(msgspec.Struct, tag=True):
@@ -79,6 +81,8 @@ class Card(msgspec.Struct):
 
 
 class Join(Message):
+    """A rank sends it again whenever its connection has been made anew."""
+
     rank: int
     card: Card
     #: Rank 0's is for all ranks to start from.
@@ -106,6 +110,33 @@ class Cards(Message):
     gone: list[int]
 
 
+class Traffic(msgspec.Struct):
+    """One rank's count of its sends and receives with one peer."""
+
+    #: Its sends to the peer, and the peer's that have reached it.
+    sent: int = 0
+    arrived: int = 0
+    #: Of large messages alone: the peer's that it has matched, and its own that it knows to be.
+    matched: int = 0
+    granted: int = 0
+    #: It has an unmatched receive that may be for the peer.
+    is_receiving: bool = False
+
+
+#: A receive awaits a send, a small send room, and a large one a receive. Then each awaits data.
+Awaiting = Literal["send", "room", "receive", "data"]
+
+
+class MessageStall(msgspec.Struct):
+    awaiting: Awaiting
+    #: Of a send, among all to its peer.
+    number: int
+    #: By peer.
+    traffic: dict[int, Traffic]
+    #: Other messages with these peers have moved since the last report.
+    is_moving: bool
+
+
 class Position(msgspec.Struct):
     """Where one rank stands regarding one operation of a stream."""
 
@@ -115,23 +146,38 @@ class Position(msgspec.Struct):
     operation: str | None = None
     waiting_for: int | None = None
     has_left: bool = False
+    #: With the rank that asks, if it asks about a message.
+    traffic: Traffic | None = None
 
 
 class Stalled(Message):
     rank: int
     stream: int
     number: int
-    #: None: the whole job.
+    #: None: the whole job. For a message, the ranks that can be at its other end.
     members: list[int] | None
     position: Position
     seconds: float
     warning_after: float
     timeout: float
+    #: If it is about a send or a receive. `stream` then stands for that one operation.
+    message: MessageStall | None = None
+    #: Nobody waits for it, so only a death fails the job.
+    is_optional: bool = False
+
+
+class GiveUp(Message):
+    """An optional operation cannot finish."""
+
+    stream: int
+    text: str
 
 
 class Inquiry(Message):
     stream: int
     number: int
+    #: For a message, the rank that is stalled.
+    asker: int | None = None
 
 
 class Answer(Message):
@@ -155,6 +201,10 @@ class Recheck(Message):
     """A rank has gone, so stalls are worth reporting again."""
 
 
+class Ping(Message):
+    """It can be sent only if the rank is connected. The rank answers by joining again."""
+
+
 class Detour(Message):
     """Relayed between two ranks whose rails have all gone silent.
 
@@ -170,6 +220,9 @@ class Detour(Message):
 class Goodbye(Message):
     #: How many operations it called on each stream.
     called: dict[int, int]
+    #: There may have been other streams.
+    has_forgotten: bool
+    traffic: dict[int, Traffic]
 
 
 class Farewell(Message):
@@ -180,7 +233,7 @@ class Farewell(Message):
 
 
 ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Detour | Goodbye
-ToMember = Ready | Cards | Inquiry | Finding | Recheck | Verdict | Detour | Farewell
+ToMember = Ready | Cards | Inquiry | Finding | GiveUp | Recheck | Ping | Verdict | Detour | Farewell
 
 pack = msgspec.msgpack.encode
 

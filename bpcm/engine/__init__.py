@@ -5,5 +5,5 @@ every unit of the buffers, and runs the whole plan by itself. Several slices are
 is reduced while the next is on its way, and the segment size cannot change a bit of the result.
 
 Reading downwards: `runner` (Python) -> `doorway` -> `driver` -> `operations` -> `slices` -> a lane;
-and for what comes in, a lane -> `inbox` -> `slices`.
+and for what comes in, a lane -> `inbox` -> `slices`. Sends and receives pass through `messages`.
 """

@@ -81,7 +81,7 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     scratch_bytes, pinned_bytes = _place_operands(steps, plan, geometry), 0
     steps["end_need"] = plan.column("needs_end")
     steps["first_need"][1:] = steps["end_need"][:-1]
-    links = link_table(setting.peers)
+    links = _link_table(setting.peers)
     first_local = _chain_queues(steps, links, plan, setting.peers)
     steps["answer"] = NONE
     if setting.coded is None:  # a sum that is written back is not rounded
@@ -123,20 +123,7 @@ def lay_out(plan: Plan, geometry: Geometry, setting: Setting) -> Call:
     return call
 
 
-def probe_of(peers: Mapping[int, Peer]) -> Call:
-    """A call that finds out which of these peers has a message waiting."""
-    links = link_table(peers)
-    return Call.new(
-        probes=True,
-        links=Array.over(Link, links),
-        link_count=len(links),
-        first_local=NONE,
-        slice_count=1,
-        window=1,
-    )
-
-
-def link_table(peers: Mapping[int, Peer]) -> np.ndarray[Any, Any]:
+def _link_table(peers: Mapping[int, Peer]) -> np.ndarray[Any, Any]:
     links = Link.table(len(peers))
     ordered = sorted((peer.rank, peer.address) for peer in peers.values())
     links["rank"], links["peer"] = np.array(ordered, np.int64).reshape(-1, 2).T

@@ -76,14 +76,16 @@ def doorway() -> tuple[Callable[..., int], Callable[[Any, Any], bytes]]:
 
 def _serve(bound: int, arguments: int, _: int) -> int:
     context, values = view(Context, _bytes_value(bound)), words(stack_words())
-    for index in range(6):
+    for index in range(7):
         given = words(arguments)[index]
         if _type_of(given) == context.ndarray:
             values[index] = view(Ndarray, given + _HEADER).data
         else:
             values[index] = 0 if given == context.none else _int_value(given)
     thread = _release_gil()
-    result = invoke(context.serve, values[0], values[1], values[2], values[3], values[4], values[5])
+    result = invoke(
+        context.serve, values[0], values[1], values[2], values[3], values[4], values[5], values[6]
+    )
     _take_gil(thread)
     return _new_int(result)
 

@@ -6,8 +6,11 @@ does, and between operations it keeps the network lanes answering.
 
 from enum import IntEnum
 
+from bpcm.engine.inbox import deliver_to_collective
 from bpcm.engine.layout import (
+    GRANT_SHIFT,
     NONE,
+    ROLE_SHIFT,
     Call,
     Cause,
     Device,
@@ -16,9 +19,12 @@ from bpcm.engine.layout import (
     Manner,
     Operation,
     Peer,
+    Role,
     State,
     Stream,
 )
+from bpcm.engine.matching import clear_table
+from bpcm.engine.messages import deliver_to_receiver, deliver_to_sender
 from bpcm.engine.operations import (
     abort_transports,
     accept_submitted,
@@ -28,14 +34,16 @@ from bpcm.engine.operations import (
 )
 from bpcm.engine.queues import drop_all
 from bpcm.engine.steps import fail
+from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import fence, invoke
+from bpcm_transport.native.primitives import fence, invoke, zero_bytes
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import (
     FOREVER,
     MICROSECOND,
     MILLISECOND,
     free,
+    lock_briefly,
     malloc,
     now,
     ring,
@@ -51,6 +59,8 @@ PYTHON_TURN = 100 * MILLISECOND
 PATIENCE = 15 * MICROSECOND
 #: While callers drive, the progress thread checks this often whether they still do.
 STANDBY = 5 * MILLISECOND
+#: What RUN gives if it could not allocate the operation.
+NO_MEMORY = -1
 
 
 class Request(IntEnum):
@@ -61,25 +71,31 @@ class Request(IntEnum):
     PROGRESS = 2  # be the progress thread
 
 
-def serve(request: int, subject: int, call: int, input: int, output: int, after: int) -> int:
+def serve(
+    request: int, subject: int, call: int, input: int, output: int, after: int, tag: int
+) -> int:
     if request == Request.PROGRESS:
         _progress(view(Engine, subject))
         return 0
     if request == Request.WAIT:
         return _wait(view(Operation, subject))
     op = view(Operation, malloc(size_of(Operation)))
+    if not op:
+        fail(view(Stream, subject).engine, Cause.MEMORY, NONE, view(Header, 0))
+        return NO_MEMORY
+    zero_bytes(op.address, size_of(Operation))
     op.manners = Manner.BLOCKING
-    submit(op, view(Stream, subject), view(Call, call), input, output, after)
+    submit(op, view(Stream, subject), view(Call, call), input, output, after, tag)
     if _wait(op) != State.DONE or op.call.timed:
         return op.address
     free(op.address)
     return 0
 
 
-def start(op: int, stream: int, call: int, input: int, output: int, after: int) -> int:
+def start(op: int, stream: int, call: int, input: int, output: int, after: int, tag: int) -> int:
     """Submit an operation for the progress thread to run, or for a caller that is about to wait."""
     engine = view(Stream, stream).engine
-    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output, after)
+    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output, after, tag)
     if view(Operation, op).manners != Manner.BLOCKING:
         _rouse(engine)
     return 0
@@ -90,15 +106,39 @@ def forget(op: int) -> int:
     return 0
 
 
-def wait_for_finish(address: int, seen: int) -> int:
-    """Sleep until an operation finishes. Pass in what the last call gave."""
+def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent: int) -> int:
+    """Every lane's `deliver` callback."""
+    peer, header, loan = view(Peer, receiver), view(Header, header_address), view(Loan, lent)
+    if peer.engine.failure.cause:
+        return True
+    senders_role = header.standing % (1 << GRANT_SHIFT) >> ROLE_SHIFT
+    if senders_role == Role.COLLECTIVE:
+        return deliver_to_collective(peer, header, payload, nbytes, loan)
+    if senders_role == Role.SEND:
+        return deliver_to_receiver(peer, header, payload, nbytes, loan)
+    return deliver_to_sender(peer, header, payload, nbytes, loan)
+
+
+def take_completed(address: int) -> int:
+    """The first of the asynchronous operations that have finished; `next` leads to the others."""
     engine = view(Engine, address)
-    wait_for_signal(engine.finished, seen, PYTHON_TURN)
-    return engine.finished.count
+    lock_briefly(engine.submitting)
+    op, engine.completed.first = engine.completed.first, view(Operation, 0)
+    engine.submitting.held = False
+    return op.address
+
+
+def wait_for_completed(address: int, seen: int) -> int:
+    """Sleep until an asynchronous operation finishes. Pass in what the last call gave."""
+    engine = view(Engine, address)
+    wait_for_signal(engine.has_completed, seen, PYTHON_TURN)
+    return engine.has_completed.count
 
 
 def close_peer(address: int) -> int:
-    drop_all(view(Peer, address).early)
+    peer = view(Peer, address)
+    drop_all(peer.early)
+    clear_table(peer.engine)
     return 0
 
 
@@ -211,7 +251,9 @@ def _sweep(engine: Engine, op: Operation) -> bool:
         if (
             transport.must_poll
             if is_over
-            else engine.active.first.address or transport.descriptor >= 0
+            else engine.active.first.address
+            or engine.last_message.address
+            or transport.descriptor >= 0
         ):
             moved |= invoke(transport.poll, transport.address, is_over) != 0
         if transport.spoiled_by and not is_over:
@@ -254,5 +296,6 @@ def _has_work(engine: Engine) -> bool:
     return (
         engine.has_submitted != 0
         or engine.active.first.address != 0
+        or engine.last_message.address != 0
         or (engine.failure.cause != 0 and not engine.aborted)
     )

@@ -4,10 +4,12 @@ from bpcm.engine.layout import (
     GRANT_SHIFT,
     NONE,
     OPERATIONS_IN_FLIGHT,
+    ROLE_SHIFT,
     Call,
     Cause,
     Header,
     Held,
+    HeldQueue,
     Kind,
     Operation,
     Peer,
@@ -15,10 +17,10 @@ from bpcm.engine.layout import (
 )
 from bpcm.engine.queues import drop, hold
 from bpcm.engine.slices import receive
-from bpcm.engine.steps import fail
+from bpcm.engine.steps import fail, note_progress
 from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.structs import view, words
+from bpcm_transport.native.structs import view
 
 #: A peer that has run this far ahead with small messages must wait, unless we are waiting for it.
 EARLY_BYTES = 4 * 1024 * 1024
@@ -26,8 +28,10 @@ EARLY_BYTES = 4 * 1024 * 1024
 HELD_OVERHEAD = 256
 
 
-def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent: int) -> int:
-    peer, header, loan = view(Peer, receiver), view(Header, header_address), view(Loan, lent)
+@compiled
+def deliver_to_collective(
+    peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan
+) -> bool:
     may_hold = peer.engine.impatient or not peer.lane.waits_in_place
     op = peer.engine.active.first
     while op and (op.number != header.number or op.stream.id != header.stream):
@@ -35,16 +39,27 @@ def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent:
             fail(peer.engine, Cause.MISMATCH, peer.rank, header)  # we finished that one without it
         op = op.next
     if op:
-        return _accept(op, peer, header, payload, nbytes, loan, may_hold != 0)
-    if not may_hold or (peer.early_bytes >= EARLY_BYTES and not _is_awaited(peer)):
+        return accept(op, peer, header, payload, nbytes, loan, may_hold != 0)
+    if not (may_hold and may_keep(peer)):
         return False
-    hold(peer.early, header, payload, nbytes, loan)
-    peer.early_bytes += nbytes + HELD_OVERHEAD
+    hold_early(peer, peer.early, header, payload, nbytes, loan)
     return True
 
 
 @compiled
-def _is_awaited(peer: Peer) -> bool:
+def hold_early(
+    peer: Peer, queue: HeldQueue, header: Header, payload: int, nbytes: int, loan: Loan
+) -> None:
+    peer.early_bytes += nbytes + HELD_OVERHEAD
+    if not hold(queue, header, payload, nbytes, loan):
+        fail(peer.engine, Cause.MEMORY, NONE, view(Header, 0))
+
+
+@compiled
+def may_keep(peer: Peer) -> bool:
+    """Whether there is room for an early message, or an operation waits for one behind it."""
+    if peer.early_bytes < EARLY_BYTES or peer.posted or peer.ungranted or peer.engine.wildcards:
+        return True
     op = peer.engine.active.first
     while op:
         call, link = op.call, _link_to(op.call, peer.rank)
@@ -54,7 +69,7 @@ def _is_awaited(peer: Peer) -> bool:
             wants_leave = not call.eager and (
                 cursor.sending != NONE or index >= op.grants[link].received
             )
-            if wants_data or wants_leave or call.probes or call.links[link].way == Way.IPC:
+            if wants_data or wants_leave or call.links[link].way == Way.IPC:
                 return True
         op = op.next
     return False
@@ -72,7 +87,7 @@ def collect_early(op: Operation, peer: Peer) -> None:
         if ours and header.number < op.stream.oldest:
             fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         if ours and header.number == op.number:
-            _accept(op, peer, header, held.payload, held.nbytes, held.loan, True)
+            accept(op, peer, header, held.payload, held.nbytes, held.loan, True)
             peer.early_bytes -= held.nbytes + HELD_OVERHEAD
             drop(peer.early, before, held)
         else:
@@ -81,24 +96,7 @@ def collect_early(op: Operation, peer: Peer) -> None:
 
 
 @compiled
-def find_sender(op: Operation) -> bool:
-    """For an operation that probes."""
-    wanted = words(op.input)
-    for link in range(op.call.link_count):
-        held = op.call.links[link].peer.early.first
-        while held:
-            if (
-                held.header.stream == wanted[2 * link]
-                and held.header.number == wanted[2 * link + 1]
-            ):
-                words(op.output)[0] = op.call.links[link].rank
-                return True
-            held = held.next
-    return False
-
-
-@compiled
-def _accept(
+def accept(
     op: Operation, peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan, may_hold: bool
 ) -> bool:
     call, link = op.call, _link_to(op.call, peer.rank)
@@ -112,9 +110,12 @@ def _accept(
         or ours.nbytes != theirs.nbytes
         or (about_a_slice and not op.retired <= header.slice < op.opened)
     ):
+        failure = peer.engine.failure
+        failure.stream = op.stream.id
+        failure.ours.fingerprint, failure.ours.nbytes = ours.fingerprint, ours.nbytes
         fail(peer.engine, Cause.MISMATCH, peer.rank, header)
         return True
-    op.manners |= header.standing % (1 << GRANT_SHIFT)
+    op.manners |= header.standing % (1 << ROLE_SHIFT)
     op.grants[link].received = max(op.grants[link].received, header.standing >> GRANT_SHIFT)
     part = op.slices[header.slice % call.window]
     cursor = part.cursors[link]
@@ -125,8 +126,9 @@ def _accept(
     ):
         if not may_hold:
             return False
-        hold(cursor.held, header, payload, nbytes, loan)
-    op.stream.moves += 1
+        if not hold(cursor.held, header, payload, nbytes, loan):
+            fail(peer.engine, Cause.MEMORY, NONE, view(Header, 0))
+    note_progress(op)
     return True
 
 

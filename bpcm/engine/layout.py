@@ -34,6 +34,13 @@ class Manner(IntEnum):
     ASYNCHRONOUS = 4
 
 
+class Role(IntEnum):
+    COLLECTIVE = 0
+    SEND = 1
+    RECEIVE = 2
+    PROBE = 3  # a wildcard receive, until it knows its sender; it has no steps
+
+
 class Signature(Struct):
     """What all ranks must agree on about an operation."""
 
@@ -42,17 +49,19 @@ class Signature(Struct):
 
 
 class Header(Struct):
+    #: The operation's `key`.
     stream: int
     number: int
     signature: Inline[Signature]
     slice: int
     kind: int
     value: int
-    #: The sender's `manners`, and from bit GRANT_SHIFT up its grant: the slices it has room for.
+    #: The sender's `manners`; from bit ROLE_SHIFT its `Role`; and from bit GRANT_SHIFT up its
+    #: grant: the slices it has room for.
     standing: int
 
 
-GRANT_SHIFT = 8
+ROLE_SHIFT, GRANT_SHIFT = 4, 8
 assert Header.SIZE == HEADER_BYTES
 
 
@@ -71,15 +80,73 @@ class HeldQueue(Struct):
     last: Held
 
 
+class OperationQueue(Struct):
+    first: "Operation"
+    last: "Operation"
+
+
 class Peer(Struct):
     engine: "Engine"
     rank: int
     lane: Lane
-    #: Messages for operations that have not started here.
+    #: Messages for collectives that have not started here. Unexpected sends count in the bytes too.
     early: Inline[HeldQueue]
     early_bytes: int
     #: Where its GPU slab is mapped here, if it is.
     slab: int
+
+    #: Sends that are yet to be announced, and whether one is being announced.
+    sends: Inline[OperationQueue]
+    announcing: int
+    eager_sends: int
+    #: Receives that are matched and wait for their turn to run.
+    receives: Inline[OperationQueue]
+    active_receives: int
+    #: Receives from it that have no match yet, and large sends to it that have none.
+    posted: Atomic
+    ungranted: int
+    #: Running totals for the watchdog, as `protocol.Traffic` describes them.
+    sent: Atomic
+    arrived: Atomic
+    matched: Atomic
+    granted: Atomic
+    #: It changes while any send or receive with this peer makes progress.
+    moves: int
+
+
+class Entry(Struct):
+    next: "Entry"
+    owner: int
+    key: int
+
+
+class Table(Struct):
+    buckets: Array[int]
+    bucket_count: int  # a power of two, or 0
+    count: int
+
+
+class Transfer(Entry):
+    """One end of a send. The owner is the peer's address plus our role; the key, the number."""
+
+    peer: Peer
+    op: "Operation"  # null until it is matched
+    match_key: int
+    #: What has come before the receive could run.
+    held: Inline[HeldQueue]
+    #: While it is unexpected: its place in the sender's mailbox, and in the wildcard one.
+    next_of_sender: "Transfer"
+    earlier: "Transfer"
+    later: "Transfer"
+
+
+class Mailbox(Entry):
+    """The owner is the sender's address, or 0 for wildcards."""
+
+    posted: Inline[OperationQueue]
+    #: The unexpected messages.
+    first: Transfer
+    last: Transfer
 
 
 class SlabRange(Struct):
@@ -207,11 +274,7 @@ class Call(Struct):
     eager: int
     #: Receivers have few enough senders to hold one segment from each before they have granted it.
     head_start: int
-    #: The receiver may be waiting to learn who sends, so tell it.
-    announces: int
-    #: It has no steps, but waits for a sender among its links, and puts its rank in `output`.
-    #: `input` holds a stream and a number for each link.
-    probes: int
+    role: int
     shunned_rails: int
     device: Device  # null for host memory
     #: Its arrays are on this device, but its steps run on copies in host memory.
@@ -275,7 +338,12 @@ class Operation(Struct):
     state: Atomic
     next: "Operation"
     stream: "Stream"
+    #: The stream's context plus the tag, which is 0 for a collective.
+    key: int
+    #: A collective is numbered along its stream, and a message by its sender for each peer.
     number: int
+    #: Python owns it, and wants it in `Engine.completed` when it has finished.
+    is_async: int
     #: 0 unless the engine is tracing.
     called_at: int
     manners: int
@@ -300,20 +368,31 @@ class Operation(Struct):
     opened: int
     retired: int
 
-
-class OperationQueue(Struct):
-    first: Operation
-    last: Operation
+    #: The rest is for messages. A receive that follows a probe comes with its transfer.
+    transfer: Transfer
+    #: The order in which receives were posted.
+    posted_as: int
+    is_active: int
+    announcing: int
+    has_sent: int
+    #: A receive has its message; a send has heard from its receive.
+    matched: Atomic
+    earlier_message: "Operation"
+    later_message: "Operation"
 
 
 class Stream(Struct):
-    """Operations that all their ranks call in the same order."""
+    """Collectives that all their ranks call in the same order; or a communicator's sends to one
+    peer, its receives from one, or its wildcard receives."""
 
     engine: "Engine"
     id: int
+    #: What the other end knows it by. For collectives that is the id.
+    context: int
+    peer: Peer  # null for collectives and wildcards
     submitted: Atomic
     accepted: int
-    #: All operations with lower numbers are done.
+    #: All collectives with lower numbers are done. Of messages, how many are done.
     oldest: Atomic
     waiting: Inline[OperationQueue]
     claimed: int
@@ -333,12 +412,16 @@ class Cause(IntEnum):
     MISMATCH = 2
     PEER_FAILED = 3
     DEVICE = 4
+    MEMORY = 5
 
 
 class Failure(Struct):
     cause: Atomic
     peer: int
     theirs: Inline[Header]
+    #: If a receive does not fit its message: the receive's stream and signature.
+    stream: int
+    ours: Inline[Signature]
 
 
 class Span(Struct):
@@ -360,6 +443,13 @@ class Engine(Struct):
     #: Held by the thread that runs operations. Only that thread touches the fields down to `spin`.
     driver: Inline[Lock]
     active: Inline[OperationQueue]
+    #: The newest of a list of all unfinished sends, receives and probes, active or not.
+    last_message: Operation
+    #: Mailboxes and transfers.
+    entries: Inline[Table]
+    #: How many receives have been posted in all, and how many wildcards are posted now.
+    posts: int
+    wildcards: Atomic
     #: Nothing else can be done, so messages that cannot be used yet should be moved aside.
     impatient: int
     calls: int
@@ -380,6 +470,9 @@ class Engine(Struct):
     submitted: Inline[OperationQueue]
     has_submitted: Atomic
     finished: Inline[Signal]
+    #: Under the same lock: asynchronous operations that have finished, until Python takes them.
+    completed: Inline[OperationQueue]
+    has_completed: Inline[Signal]
 
     #: Eventfds, and whether anyone sleeps on them: the driver's, which local peers ring too, and
     #: the progress thread's while it is not the driver.

@@ -32,12 +32,16 @@ def remove(queue: Any, before: Any, item: Any) -> None:
 
 
 @compiled
-def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int, loan: Loan) -> None:
+def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int, loan: Loan) -> bool:
+    """False if there is no memory."""
     held = view(Held, malloc(size_of(Held) + (0 if loan else nbytes)))
+    if not held:
+        return False
     held.nbytes, held.loan = nbytes, loan
     held.payload = keep(held.address + size_of(Held), payload, nbytes, loan)
     move_bytes(held.header.address, header.address, size_of(Header))
     append(queue, held)
+    return True
 
 
 @compiled

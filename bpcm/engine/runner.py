@@ -4,47 +4,47 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
-from bpcm.engine import driver, inbox
+from bpcm.engine import driver
 from bpcm.engine.doorway import doorway
-from bpcm.engine.driver import Request
-from bpcm.engine.layout import (
-    NONE,
-    Call,
-    Cause,
-    Engine,
-    Manner,
-    Operation,
-    Peer,
-    Signature,
-    State,
-    Stream,
-)
+from bpcm.engine.driver import NO_MEMORY, Request
+from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream, Transfer
+from bpcm.engine.streams import Streams
 from bpcm.engine.work import EngineWork, Timing, timing_of
 from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
-from bpcm_transport.native.structs import Array
+from bpcm_transport.native.primitives import WORD
+from bpcm_transport.native.structs import words
 
 _RUN, _WAIT, _PROGRESS = map(int, Request)
+_NEXT = Operation.FIELDS["next"].offset // WORD
 #: The progress thread shares cores with the trainer, so it spins less than a caller that waits.
 BACKGROUND_SPIN_SECONDS = 20e-6
 
 
 class Runner:
     def __init__(
-        self, spin: float, error: Callable[[], BpcmError], interrupted: Callable[[], None]
+        self,
+        spin: float,
+        error: Callable[[], BpcmError],
+        interrupted: Callable[[], None],
+        spawn: Callable[[str, Callable[[], object]], threading.Thread],
     ) -> None:
-        """`error` explains a failure; `interrupted` must `halt` the engine."""
+        """`error` explains a failure; `interrupted` must `halt` the engine; `spawn` starts a
+        supervised thread."""
         self._serve, self.likeness = doorway()
         self._start = entry_point(driver.start, False)
         self._forget, self._close_peer = entry_point(driver.forget), entry_point(driver.close_peer)
-        self._wait_for_finish = entry_point(driver.wait_for_finish)
-        self._deliver = callback(inbox.deliver)
-        self.error, self._interrupted = error, interrupted
+        self._take_completed = entry_point(driver.take_completed, False)
+        self._wait_for_completed = entry_point(driver.wait_for_completed)
+        self._deliver = callback(driver.deliver)
+        self.error, self._interrupted, self._spawn = error, interrupted, spawn
         self.state = Engine.new(
             doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             alarm=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
@@ -52,21 +52,17 @@ class Runner:
         )
         self.allow_spinning(False)
         self.peers: dict[int, Peer] = {}
-        #: A stream lives as long as someone holds it. Tags make too many to keep them all.
-        self.streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
-        #: How many operations each stream has had, for those that may have been dropped.
-        self.called: dict[int, int] = {}
-        #: Those of communicators stay, as others may yet ask how far they got.
-        self.lasting_streams: set[Stream] = set()
-        self._making_stream = threading.Lock()
-        #: Unsettled work, oldest first. The engine holds only addresses, so this keeps it alive.
-        self._in_flight: dict[EngineWork, None] = {}
-        self._sweep_at = 1
-        self._to_settle: dict[EngineWork, None] = {}
+        self.streams = Streams(self.state)
+        #: Asynchronous operations by address, oldest first. The engine holds only addresses, so
+        #: this keeps each alive until the engine has handed it back.
+        self.in_flight: dict[int, EngineWork] = {}
+        self._completed: deque[int] = deque()
+        #: Those that the settling thread looks after.
+        self._watched: dict[EngineWork, None] = {}
         self._settler_wanted = threading.Event()
         self._threads: list[threading.Thread] = []
         #: The arrays and call of an interrupted operation, in case halting is interrupted too.
-        self._abandoned: object = None
+        self._abandoned: list[object] = []
 
     def begin(self, transports: list[Transport], local_ranks: int) -> None:
         self._transports: list[Transport] = []
@@ -75,10 +71,9 @@ class Runner:
         # Beside a poll of the network, yielding costs nothing, and other jobs may share the cores.
         is_crowded = local_ranks > len(os.sched_getaffinity(0))
         self.state.yields = is_crowded or any(each.descriptor >= 0 for each in transports)
-        progress = functools.partial(self._serve, _PROGRESS, self.state.address, 0, 0, 0, 0)
+        progress = functools.partial(self._serve, _PROGRESS, self.state.address, 0, 0, 0, 0, 0)
         for name, body in (("progress", progress), ("settle", self._settle)):
-            self._threads.append(threading.Thread(None, body, f"bpcm-{name}", daemon=True))
-            self._threads[-1].start()
+            self._threads.append(self._spawn(name, body))
 
     @property
     def progress_thread(self) -> threading.Thread:
@@ -100,52 +95,53 @@ class Runner:
         transport.next = self.state.transports
         self.state.transports = transport
 
-    def stream(self, identity: int, history: int) -> Stream:
-        with self._making_stream:
-            if stream := self.streams.get(identity):
-                return stream
-            called = self.called.get(identity, 0)
-            stream = self.streams[identity] = Stream.new(
-                engine=self.state.address,
-                id=identity,
-                submitted=called,
-                accepted=called,
-                oldest=called,
-                history=Array.new(Signature, history),
-                history_length=history,
-                waiting_for=NONE,
-            )
-            return stream
-
-    def note_calls(self, stream: Stream) -> None:
-        """For a stream that may be dropped, so that it can be made again."""
-        self.called[stream.id] = stream.submitted
-
-    def live_streams(self) -> dict[int, Stream]:
-        with self._making_stream:
-            return dict(self.streams)
-
     def run(
-        self, stream: Stream, call: Call, input: Any, output: Any, after: int, keep: object
+        self,
+        stream: Stream,
+        call: Call,
+        input: Any,
+        output: Any,
+        after: int,
+        keep: object,
+        tag: int,
     ) -> Timing | None:
         """`input` and `output` are addresses, or what `likeness` has accepted."""
         try:
-            op = self._serve(_RUN, stream.address, call.address, input, output, after)
+            op = self._serve(_RUN, stream.address, call.address, input, output, after, tag)
             if not op:
                 return None
-            while self._serve(_WAIT, op, 0, 0, 0, 0) == State.PENDING:
-                pass
+            operation = Operation(op)
+            if op != NO_MEMORY and operation.state == State.PENDING:
+                # The watchdog may look at it from here on, so it is freed with its last holder.
+                weakref.finalize(operation, self._forget, op).atexit = False
+                keep, op = (keep, operation), 0
+                EngineWork(self, operation, stream, call, keep).settle()
         except BaseException:
-            # Ctrl-C. The caller gets its arrays back now, so the engine must be done with them.
-            self._abandoned = stream, call, keep
-            self._interrupted()
+            self._abandon((stream, call, keep))
             raise
-        operation = Operation(op)
+        if op == NO_MEMORY:
+            raise self.error()
         state, timing = operation.state, timing_of(operation)
         self._forget(op)
         if state == State.FAILED:
             raise self.error()
         return timing
+
+    @contextmanager
+    def interrupting(self, keep: object) -> Iterator[None]:
+        """For the wait of a blocking call that is made of asynchronous operations."""
+        try:
+            yield
+        except BpcmError:
+            raise
+        except BaseException:
+            self._abandon(keep)
+            raise
+
+    def _abandon(self, keep: object) -> None:
+        """After Ctrl-C the caller gets its arrays back, so the engine must be done with them."""
+        self._abandoned.append(keep)
+        self._interrupted()
 
     def start(
         self,
@@ -155,39 +151,46 @@ class Runner:
         output: int,
         after: int,
         keep: object,
-        finish: Callable[[], None] | None,
+        tag: int,
         manner: Manner = Manner.ASYNCHRONOUS,
+        transfer: int = 0,
     ) -> EngineWork:
-        if len(self._in_flight) >= self._sweep_at:  # handles may have been dropped
-            self._sweep_at = 2 * len(self.unfinished()) + 1
-        work = EngineWork(self, (stream, call, keep), finish, manner)
-        self._in_flight[work] = None
-        self._start(work.operation.address, stream.address, call.address, input, output, after)
-        if finish:
-            self.settle_when_done(work)
+        """`transfer` is a message that a probe has set aside for this receive."""
+        op = Operation.new(manners=manner, is_async=True)
+        if transfer:
+            op.transfer = Transfer(transfer)
+        work = self.in_flight[op.address] = EngineWork(self, op, stream, call, keep)
+        self._start(op.address, stream.address, call.address, input, output, after, tag)
         return work
 
     def wait_a_while(self, op: int) -> None:
-        self._serve(_WAIT, op, 0, 0, 0, 0)
+        self._serve(_WAIT, op, 0, 0, 0, 0, 0)
 
-    def settle_when_done(self, work: EngineWork) -> None:
-        self._to_settle[work] = None
+    def watch(self, work: EngineWork) -> None:
+        """Have the settling thread settle it."""
+        self._watched[work] = None
+        work.when_settled(lambda _: self._watched.pop(work, None))
         self._settler_wanted.set()
-        if work.done():  # the settling thread may have gone to sleep after it finished
-            self._to_settle.pop(work, None)
 
-    def let_go(self, work: EngineWork) -> None:
-        self._in_flight.pop(work, None)
-
-    def unfinished(self) -> list[EngineWork]:
-        return [work for work in list(self._in_flight) if not work.done()]
+    def reap(self) -> None:
+        """Settle the asynchronous operations that have finished, and let go of them."""
+        op = self._take_completed(self.state.address)
+        while op:
+            self._completed.append(op)
+            op = words(op)[_NEXT]
+        while self._completed:
+            try:
+                op = self._completed.popleft()
+            except IndexError:  # another thread has taken it
+                return
+            self.in_flight.pop(op).done()
 
     def halt(self) -> None:
         """Fail every operation, now and later. It returns once none can touch its arrays."""
         self.state.failure.cause = self.state.failure.cause or Cause.TOLD
         while self._threads and (
             not self.state.aborted
-            or any(s.oldest < s.submitted for s in self.live_streams().values())
+            or any(s.oldest < s.submitted for s in self.streams.live().values())
         ):
             self.wake()
             time.sleep(0.001)
@@ -202,8 +205,8 @@ class Runner:
             thread = self._threads.pop()
             if thread is not threading.current_thread():
                 thread.join()
-        self.unfinished()
-        for peer in self.peers.values():
+        self.reap()
+        for peer in list(self.peers.values()):
             self._close_peer(peer.address)
 
     def close(self) -> None:
@@ -222,9 +225,6 @@ class Runner:
         while not self.state.stopping:
             self._settler_wanted.wait()
             self._settler_wanted.clear()
-            while self._to_settle and not self.state.stopping:
-                for work in list(self._to_settle):
-                    if work.done():
-                        self._to_settle.pop(work, None)
-                if self._to_settle:
-                    seen = self._wait_for_finish(self.state.address, seen)
+            while self._watched and not self.state.stopping:
+                seen = self._wait_for_completed(self.state.address, seen)
+                self.reap()

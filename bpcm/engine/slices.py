@@ -6,6 +6,7 @@ from bpcm.engine.layout import (
     WRITTEN_BACK,
     Cause,
     Cursor,
+    Grants,
     Header,
     Held,
     Kind,
@@ -31,11 +32,37 @@ from bpcm.engine.steps import (
 )
 from bpcm_transport.lane import FULL, GRAIN, Loan
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import move_bytes, zero_bytes
-from bpcm_transport.native.structs import size_of, view
+from bpcm_transport.native.primitives import WORD, move_bytes, zero_bytes
+from bpcm_transport.native.structs import items, size_of, view, words
+from bpcm_transport.native.system import malloc
 
 #: Small enough for its sum to be still in the cache when that is copied.
 WRITE_BACK_BLOCK = 32 * 1024
+
+
+@compiled
+def open_operation(op: Operation) -> None:
+    """Give it its memory, and open its first slices. Without memory the engine fails."""
+    call = op.call
+    cursors, marks = call.link_count * size_of(Cursor), call.step_count * WORD
+    grants, slices = call.link_count * size_of(Grants), call.window * size_of(Slice)
+    scratch = GRAIN + (0 if call.device else call.scratch_bytes)
+    memory = malloc(slices + grants + marks + call.window * (cursors + marks + scratch))
+    if not memory:
+        fail(op.stream.engine, Cause.MEMORY, NONE, view(Header, 0))
+        return
+    op.slices, op.grants = items(Slice, memory), items(Grants, memory + slices)
+    op.weights = words(memory + slices + grants)
+    zero_bytes(op.grants.address, grants)
+    memory += slices + grants + marks
+    for index in range(call.window):
+        part = op.slices[index]
+        part.cursors, part.marks = items(Cursor, memory), words(memory + cursors)
+        memory += cursors + marks
+        part.scratch = memory + -memory % GRAIN
+        memory += scratch
+        open_slice(op, part, index)
+    op.opened, op.retired = call.window, 0
 
 
 @compiled

@@ -3,6 +3,7 @@
 from bpcm.engine.layout import (
     GRANT_SHIFT,
     NONE,
+    ROLE_SHIFT,
     Call,
     Engine,
     Header,
@@ -129,17 +130,26 @@ def post(
     from_device: bool,
 ) -> int:
     header, lane = view(Header, stack_words()), op.call.links[link].peer.lane
-    header.stream, header.number = op.stream.id, op.number
+    header.stream, header.number = op.key, op.number
     header.signature.fingerprint = op.call.signature.fingerprint
     header.signature.nbytes = op.call.signature.nbytes
     header.slice, header.kind, header.value = slice_index, kind, value
-    header.standing = op.manners | op.opened << GRANT_SHIFT
+    header.standing = op.manners | op.call.role << ROLE_SHIFT | op.opened << GRANT_SHIFT
     lane.from_device, lane.shunned_rails = from_device, op.call.shunned_rails
     lane.hurried = op.call.slice_count == 1
     taken = invoke(lane.send, lane.address, header.address, payload, nbytes)
-    if taken != FULL:
-        op.grants[link].given = op.opened
+    if taken != FULL and op.opened:  # a large send is announced before it has slices
+        op.grants[link].given, op.has_sent = op.opened, True
     return taken
+
+
+@compiled
+def note_progress(op: Operation) -> None:
+    """For the watchdog. Messages to one peer queue behind each other, so they share a count."""
+    if op.stream.peer:
+        op.stream.peer.moves += 1
+    else:
+        op.stream.moves += 1
 
 
 @compiled

@@ -1,46 +1,74 @@
-"""Handles of asynchronous operations."""
+"""Handles of asynchronous operations.
+
+A handle is **settled** once Python has seen its operation finish and has done what follows, such as
+copying a temporary back. Any thread that waits or polls settles handles; a background thread
+settles those that have callbacks. Handles may form long chains, so nothing here recurses.
+"""
 
 import asyncio
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Protocol
 
-from bpcm.engine.layout import Operation, State
-from bpcm.errors import BpcmError
+from bpcm.engine.layout import Call, Operation, State, Stream
 
-if TYPE_CHECKING:
-    from bpcm.engine.runner import Runner
-
-Callback = Callable[["Work"], None]
+Callback = Callable[["Work"], object]
 #: The nanoseconds that a timed operation took, and the manners in which the ranks called it.
 Timing = tuple[int, int]
+
+#: What the program is waiting for now, by a serial number. Only these messages can time out.
+WAITS: dict[int, "Work"] = {}
+_serials = itertools.count()
+_this_thread = threading.local()
 
 
 def timing_of(operation: Operation) -> Timing:
     return operation.took, operation.manners
 
 
+class JobFailed(Exception):
+    """Raised by a `finish` if the job has failed. `error` tells why, once the program asks."""
+
+    def __init__(self, error: Callable[[], BaseException]) -> None:
+        self.error = error
+
+
 class Work:
     """Until it is done, its arrays belong to the operation. Dropping it does not cancel that."""
+
+    settled = False
+    #: If it has failed: gives the error to raise.
+    error: Callable[[], BaseException] | None = None
+    _result: Any = None
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._callbacks: list[Callback] = []
 
     def wait(self, timeout: float | None = None) -> Any:
         """Raises the communicator's error if it failed. After a TimeoutError it still runs.
 
         It returns what the blocking call would have.
         """
-        raise NotImplementedError
+        if not self.settled:
+            self.settle(timeout)
+        if self.error:
+            raise self.error()
+        return self._result
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        raise NotImplementedError
+        return self.settled or not _advance([self])
 
     def add_done_callback(self, callback: Callback) -> None:
-        """It runs on any thread, and must not block."""
-        raise NotImplementedError
+        """It runs on any thread, and must not block. What it raises is logged."""
+        self.when_settled(callback)
+        if not self.done():
+            self._watch()
 
     def __await__(self) -> Generator[Any, None, Any]:
         loop, done = asyncio.get_running_loop(), asyncio.Event()
@@ -50,117 +78,183 @@ class Work:
                 loop.call_soon_threadsafe(done.set)
 
         self.add_done_callback(wake)
-        yield from done.wait().__await__()
+        WAITS[serial := next(_serials)] = self
+        try:
+            yield from done.wait().__await__()
+        finally:
+            del WAITS[serial]
         return self.wait()
+
+    def settle(self, timeout: float | None = None) -> None:
+        """Like `wait`, but a failure is not raised."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        chain: list[Work] = [self]
+        WAITS[serial := next(_serials)] = self
+        try:
+            while running := _advance(chain):
+                if deadline is not None and time.monotonic() >= deadline:
+                    raise TimeoutError("the operation is still running")
+                running.wait_a_while()
+        finally:
+            del WAITS[serial]
+
+    def when_settled(self, callback: Callback) -> None:
+        """Unlike a done callback, this wakes no thread to settle it."""
+        with self._lock:
+            if not self.settled:
+                self._callbacks.append(callback)
+                return
+        _call(callback, self)
+
+    def blocker(self) -> "EngineWork | None":
+        """The operation that it is waiting for. This settles nothing, so the watchdog may ask."""
+        work: Work | None = self
+        while isinstance(work, JointWork):
+            work = next((part for part in list(work.parts) if not part.settled), None)
+        return work if isinstance(work, EngineWork) and not work.settled else None
+
+    def _step(self) -> "Work | None":
+        """Settle it if that is due. Else give what it waits for: one of its parts, or itself."""
+        raise NotImplementedError
+
+    def _watch(self) -> None:
+        """See to it that it is settled even if nobody waits."""
+        raise NotImplementedError
+
+    def _run_callbacks(self) -> None:
+        """A callback that settles another handle leaves that one's callbacks to this loop."""
+        due, self._callbacks = deque((each, self) for each in self._callbacks), []
+        if (outer := getattr(_this_thread, "due", None)) is not None:
+            outer.extend(due)
+            return
+        _this_thread.due, interrupt = due, None
+        try:
+            while due:
+                try:
+                    _call(*due.popleft())
+                except KeyboardInterrupt as error:  # other operations depend on the rest
+                    interrupt = error
+        finally:
+            _this_thread.due = None
+        if interrupt:
+            raise interrupt
+
+
+def _advance(chain: list[Work]) -> "EngineWork | None":
+    """Settle what can be settled. Gives the operation that the chain's first handle waits for."""
+    while chain:
+        part = chain[-1]._step()
+        if part is None:
+            chain.pop()
+        elif part is chain[-1]:
+            assert isinstance(part, EngineWork)
+            return part
+        else:
+            chain.append(part)
+    return None
+
+
+def _call(callback: Callback, work: Work) -> None:
+    try:
+        callback(work)
+    except BaseException as error:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and isinstance(error, KeyboardInterrupt):
+            raise
+        logging.getLogger("bpcm").exception("a done callback raised")
+
+
+class Driver(Protocol):
+    """What an operation's handle needs of the runner."""
+
+    def error(self) -> BaseException: ...
+    def wait_a_while(self, op: int) -> None: ...
+    def watch(self, work: "EngineWork") -> None: ...
 
 
 class EngineWork(Work):
     """One operation of the engine."""
 
     def __init__(
-        self, runner: "Runner", keep: object, finish: Callable[[], None] | None, manner: int
+        self, runner: Driver, operation: Operation, stream: Stream, call: Call, keep: object
     ) -> None:
-        self.operation = Operation.new(manners=manner)
-        self._runner, self._keep, self._finish = runner, keep, finish
-        self._callbacks: list[Callback] = []
-        self._settled = False
-        self._lock = threading.Lock()
+        super().__init__()
+        self.runner, self.operation, self.stream, self.call = runner, operation, stream, call
+        self._keep = keep
 
-    def wait(self, timeout: float | None = None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not self.done():
-            if deadline is not None and time.monotonic() >= deadline:
-                raise TimeoutError("the operation is still running")
-            self._runner.wait_a_while(self.operation.address)
-        if self.operation.state == State.FAILED:
-            raise self._runner.error()
+    def wait_a_while(self) -> None:
+        self.runner.wait_a_while(self.operation.address)
 
-    def done(self) -> bool:
-        if self.operation.state == State.PENDING:
-            return False
+    def _step(self) -> Work | None:
+        state = self.operation.state
+        if state == State.PENDING:
+            return self
         with self._lock:
-            if self._settled:
-                return True
-            if self._finish and self.operation.state == State.DONE:
-                self._finish()
-            self._settled, self._finish, self._keep = True, None, None
-            self._runner.let_go(self)
-        while self._callbacks:
-            try:
-                self._callbacks.pop(0)(self)
-            except Exception:
-                logging.getLogger("bpcm").exception("a done callback raised")
-        return True
+            if self.settled:
+                return None
+            self.error = self.runner.error if state == State.FAILED else None
+            self.settled, self._keep = True, None
+        if self._callbacks:
+            self._run_callbacks()
+        return None
 
-    def add_done_callback(self, callback: Callback) -> None:
-        with self._lock:
-            waiting = not self._settled
-            if waiting:
-                self._callbacks.append(callback)
-        if waiting:
-            self._runner.settle_when_done(self)
-        else:
-            callback(self)
+    def _watch(self) -> None:
+        self.runner.watch(self)
 
 
 class JointWork(Work):
-    """Several pieces of work, and what to do once all have succeeded."""
+    """Several pieces of work, and what to do once all have succeeded.
 
-    def __init__(self, parts: Sequence[Work], finish: Callable[[], object] | None = None) -> None:
-        self._parts, self._finish = parts, finish
-        self._lock = threading.Lock()
+    What `finish` gives is the result. If that is more work, it is waited for, and gives the result.
+    """
+
+    def __init__(self, parts: Iterable[Work], finish: Callable[[], object] | None = None) -> None:
+        super().__init__()
+        self.parts, self._finish, self._is_watched = deque(parts), finish, False
         if finish:
-            self.add_done_callback(lambda _: None)  # even if the handle is dropped
+            self._watch()  # it must run even if the handle is dropped
 
-    def wait(self, timeout: float | None = None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        for part in self._parts:
-            part.wait(deadline and deadline - time.monotonic())
+    def _step(self) -> Work | None:
         with self._lock:
-            if self._finish:
-                self._finish()
-            self._finish = None
+            if self.settled:
+                return None
+            while self.parts or self._finish:
+                if not self.parts:
+                    self._run_finish()
+                elif not self.parts[0].settled:
+                    return self.parts[0]
+                else:
+                    part = self.parts.popleft()
+                    self.error = self.error or part.error
+            if isinstance(self._result, Work):
+                self._result = self._result._result
+            self.settled = True
+        self._run_callbacks()
+        return None
 
-    def done(self) -> bool:
-        if not all(part.done() for part in self._parts):
-            return False
-        if self._finish:
-            with suppress(BpcmError):
-                self.wait()
-        return True
+    def _run_finish(self) -> None:
+        finish, self._finish = self._finish, None
+        try:
+            self._result = finish() if finish and not self.error else None
+        except JobFailed as failure:
+            self.error = failure.error
+        except BaseException as error:
+            raised = error
+            self.error = lambda: raised
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        if isinstance(self._result, Work):
+            self.parts.append(self._result)
 
-    def add_done_callback(self, callback: Callback) -> None:
-        remaining = iter(self._parts)
+    def _watch(self) -> None:
+        if not self._is_watched:
+            self._is_watched = True
+            self._proceed(self)
 
-        def proceed(_: object = None) -> None:
-            for part in remaining:
-                if not part.done():
-                    return part.add_done_callback(proceed)
-            self.done()
-            return callback(self)
-
-        proceed()
-
-
-class ThreadWork(Work):
-    """A blocking call on a thread of its own, for what takes several dependent operations."""
-
-    def __init__(self, call: Callable[[], object]) -> None:
-        self._future: Future[object] = Future()
-
-        def run() -> None:
-            try:
-                self._future.set_result(call())
-            except Exception as error:
-                self._future.set_exception(error)
-
-        threading.Thread(target=run, name="bpcm-work", daemon=True).start()
-
-    def wait(self, timeout: float | None = None) -> Any:
-        return self._future.result(timeout)
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def add_done_callback(self, callback: Callback) -> None:
-        self._future.add_done_callback(lambda _: callback(self))
+    def _proceed(self, _: Work) -> None:
+        while part := self._step():
+            # A finished operation is passed here, or a long list of them would recurse.
+            if part._step():
+                part.when_settled(self._proceed)
+                part._watch()
+                return

@@ -4,6 +4,7 @@ A way is used only after it has given a known answer. Each pair of ranks tries i
 of their own, so no order of first operations can make them wait for each other in a circle.
 """
 
+import functools
 import logging
 import threading
 from collections.abc import Collection
@@ -58,14 +59,11 @@ class Devices:
     def ways(self, peers: Collection[int], wait: bool) -> dict[int, Way]:
         """Those that are known."""
         with self._lock:
-            for peer in peers:
+            for peer in (peer for peer in peers if peer != self._job.rank):
                 if peer not in self._trials and (way := self._candidate(peer)):
-                    trial = threading.Thread(
-                        None, self._try, "bpcm-trial", (peer, way), daemon=True
-                    )
-                    self._trials[peer] = trial
-                    self._job.errands.append(trial)
-                    trial.start()
+                    trial = functools.partial(self._try, peer, way)
+                    self._trials[peer] = self._job.health.spawn("trial", trial)
+                    self._job.health.errands.append(self._trials[peer])
                 elif peer not in self._trials:
                     self.paths[peer] = GpuPath(Way.STAGED, "its rails do not all use RDMA")
         for peer in peers if wait else ():

@@ -1,7 +1,6 @@
 """Some of a job's ranks, with the calls that have been prepared for them."""
 
 import functools
-import hashlib
 import math
 import operator
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from bpcm.cuda import kernels as gpu_kernels
 from bpcm.cuda.gpu import Gpu
 from bpcm.engine.calls import Geometry, Setting, lay_out
-from bpcm.engine.layout import SLAB_PAGE, Call, Way
+from bpcm.engine.layout import SLAB_PAGE, Call, Role, Way
 from bpcm.errors import ArgumentError, ConfigError
 from bpcm.job.fingerprint import fingerprint
 from bpcm.kernels.coding import JOBS, codec_kernels
@@ -36,11 +35,6 @@ MOST_CALLS = 1024
 Repeat = tuple[str, str, int, bytes]
 
 
-def stream_id(*name: object) -> int:
-    """Every rank that names a stream alike gets the same id."""
-    return int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=8).digest(), signed=True)
-
-
 class Request(NamedTuple):
     """An operation as the program has asked for it."""
 
@@ -57,9 +51,12 @@ class Request(NamedTuple):
 
 
 class Group:
-    def __init__(self, job: "Job", devices: "Devices", ranks: Sequence[int]) -> None:
+    def __init__(
+        self, job: "Job", devices: "Devices", ranks: Sequence[int], rank: int | None = None
+    ) -> None:
+        """`rank` is needed for the two ends of a send to oneself."""
         self.job, self.devices, self.ranks = job, devices, ranks
-        self.rank, self.size = ranks.index(job.rank), len(ranks)
+        self.rank, self.size = ranks.index(job.rank) if rank is None else rank, len(ranks)
         self.layout = Layout.of([job.layout.node_of[rank] for rank in ranks])
         self.local_ranks = self.layout.nodes[self.layout.node_of[self.rank]]
         self.rules, self.is_tuned = job.config.rule, job.config.tune != "off"
@@ -107,7 +104,7 @@ class Group:
     ) -> Call:
         """`way` overrides how data in GPU memory gets to every peer."""
         job, collective = self.job, COLLECTIVES[name]
-        job.require_open()
+        job.require_running()
         root = self.checked_rank(root, "root")
         request = Request(name, nbytes, dtype, op, root, ordinal, codec, has_residual)
         if collective.reduces:
@@ -119,7 +116,9 @@ class Group:
 
         method = f"{choice.algorithm.name} {geometry} {choice.codec and choice.codec.name}"
         call.signature.fingerprint = fingerprint(name, dtype, op, root, bool(device), method)
-        call.signature.nbytes, call.ranks, call.announces = nbytes, self.size, name == "message"
+        call.signature.nbytes, call.ranks = nbytes, self.size
+        if name == "message":
+            call.role = Role.RECEIVE if self.rank else Role.SEND
         if job.network:
             rails = choice.rails or self._preferred_rails(choice.algorithm, root, tuned)
             call.shunned_rails = job.network.rails_other_than(rails) if rails else 0

@@ -1,40 +1,55 @@
 """Joins the engine to the control channel: what is pending, and why the job has failed."""
 
+import logging
+import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from bpcm import errors
 from bpcm.control import diagnosis
 from bpcm.control.channel import Channel
 from bpcm.control.member import Pending
-from bpcm.control.protocol import Detour, Invitation, Position, Verdict
+from bpcm.control.protocol import (
+    UNKNOWN_COUNT,
+    Detour,
+    Goodbye,
+    Invitation,
+    MessageStall,
+    Position,
+    Verdict,
+)
 from bpcm.engine.layout import NONE, Cause, Stream
 from bpcm.engine.runner import Runner
+from bpcm.engine.work import JobFailed
 from bpcm.job.fingerprint import describe
+from bpcm.job.ids import tag_of
+from bpcm.job.message_watch import MessageWatch
+from bpcm.job.ordering import Ordering
+from bpcm.job.scope import Purpose, Scope
+
+T = TypeVar("T")
 
 #: How long to wait for the cause of a peer's failure.
 VERDICT_SECONDS = 2.0
-
-
-class Scope(NamedTuple):
-    """Of a stream."""
-
-    #: None: the whole job.
-    members: list[int] | None = None
-    #: What to add to the names of its operations.
-    label: str = ""
-    timeout: float | None = None
+log = logging.getLogger("bpcm")
 
 
 class Health:
-    runner: Runner
     channel: Channel
     invitation: Invitation
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, spin: float) -> None:
         self.rank = rank
+        self.runner = Runner(spin, self.error, self.interrupted, self.spawn)
+        self.ordering = Ordering(self.runner, self.supervised)
+        self.messages = MessageWatch(rank, self.runner, self.scope)
         self.verdict: Verdict | None = None
+        #: The program has been given the failure.
+        self.was_raised = False
+        #: Threads that work for BPCM itself, which closing must wait for.
+        self.errands: list[threading.Thread] = []
         self.scopes: WeakKeyDictionary[Stream, Scope] = WeakKeyDictionary()
         #: It will call no more operations.
         self.leaving = False
@@ -52,6 +67,7 @@ class Health:
             peer = self.invitation.describe(self.runner.state.failure.peer)
             self.report(self.own_verdict() or Verdict.of(errors.AbortedError(f"{peer} has failed")))
         assert self.verdict
+        self.was_raised |= threading.current_thread() not in self.errands
         return self.verdict.exception()
 
     def interrupted(self) -> None:
@@ -61,54 +77,117 @@ class Health:
         text = f"{self.invitation.describe(self.rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.report(Verdict.of(errors.AbortedError(text)))
+        self.was_raised = True
+
+    def crashed(self, where: str, error: BaseException) -> None:
+        """BPCM's own code has raised, where the program cannot see it. That fails the job."""
+        if not self.verdict:
+            log.error("%s raised", where, exc_info=error)
+            text = f"{self.invitation.describe(self.rank)} failed in {where}: {error!r}"
+            self.report(Verdict.of(errors.BpcmError(text)))
+
+    def supervised(self, step: Callable[[], T]) -> T:
+        """Run a later step of an asynchronous operation, which other ranks may be waiting for."""
+        try:
+            if not self.runner.state.failure.cause:
+                return step()
+        except KeyboardInterrupt:
+            self.interrupted()
+            raise
+        except Exception as error:
+            self.crashed("an asynchronous operation", error)
+        raise JobFailed(self.error)
+
+    def spawn(self, name: str, body: Callable[[], object]) -> threading.Thread:
+        """Start a thread that fails the job if it raises."""
+
+        def run() -> None:
+            try:
+                body()
+            except BaseException as error:
+                if not self.runner.state.failure.cause:  # or it was raised by that failure
+                    self.crashed(f"the thread bpcm-{name}", error)
+
+        thread = threading.Thread(target=run, name=f"bpcm-{name}", daemon=True)
+        thread.start()
+        return thread
 
     def report(self, verdict: Verdict) -> None:
         if not self.verdict:
-            self.channel.run(self.channel.member.report(verdict))
+            self.channel.call(lambda: self.channel.member.report(verdict))
 
     def fail(self, verdict: Verdict) -> None:
         self.runner.halt()
-        self.on_halted()
+        with suppress(Exception):  # the verdict must not be lost
+            self.on_halted()
         self.verdict = self.verdict or verdict  # from here on the program may be told
 
     def own_verdict(self) -> Verdict | None:
-        failure = self.runner.state.failure
+        failure, me = self.runner.state.failure, self.invitation.describe(self.rank)
         if failure.cause == Cause.DEVICE:
-            text = f"the GPU of {self.invitation.describe(self.rank)} failed"
-            return Verdict.of(errors.DeviceError(f"{text}: {self.describe_device_error()}"))
+            text = f"the GPU of {me} failed: {self.describe_device_error()}"
+            return Verdict.of(errors.DeviceError(text))
+        if failure.cause == Cause.MEMORY:
+            return Verdict.of(errors.BpcmError(f"{me} has run out of memory"))
         if failure.cause != Cause.MISMATCH:
             return None
-        number, stream = failure.theirs.number, self.runner.streams.get(failure.theirs.stream)
-        theirs = describe(failure.theirs.signature) + self.scope(stream).label
-        ours = self.position(failure.theirs.stream, number).operation or "something else"
+        header, streams = failure.theirs, self.runner.streams
+        stream = streams.get(failure.stream or header.stream)
+        scope = self.scope(stream)
+        if stream and scope.purpose is not Purpose.COLLECTIVES:
+            label = scope.label_with(tag_of(header.stream, stream.context))
+            ours, theirs = describe(failure.ours) + label, describe(header.signature) + label
+            what = "a message"
+        else:
+            ours = self.position(header.stream, header.number).operation or "something else"
+            theirs, what = describe(header.signature) + scope.label, f"operation {header.number}"
         if ours == theirs:
             theirs += ", but their plans do not fit together"
-        calls = {self.rank: ours, failure.peer: theirs}
-        return diagnosis.mismatch(number, calls, self.invitation)
+        return diagnosis.mismatch(
+            what, [(self.rank, ours), (failure.peer, theirs)], self.invitation
+        )
 
     def pending(self) -> dict[int, Pending]:
-        return {
+        return self.messages.pending(self.leaving) | {
             identity: Pending(stream.oldest, stream.moves, scope.members, scope.timeout)
-            for identity, stream in self.runner.live_streams().items()
+            for identity, stream in self.runner.streams.live().items()
             if stream.oldest < stream.submitted
             for scope in [self.scope(stream)]
+            if scope.purpose is Purpose.COLLECTIVES
         }
 
-    def called(self) -> dict[int, int]:
-        live = self.runner.live_streams()
-        return self.runner.called | {identity: live[identity].submitted for identity in live}
+    def goodbye(self) -> Goodbye:
+        traffic = {rank: self.messages.traffic(rank) for rank in list(self.runner.peers)}
+        for each in traffic.values():
+            each.is_receiving = False
+        used = {rank: each for rank, each in traffic.items() if each.sent or each.arrived}
+        return Goodbye(self.runner.streams.counts(), self.runner.streams.has_forgotten, used)
 
-    def position(self, stream: int, number: int) -> Position:
-        if not (state := self.runner.streams.get(stream)):
-            return Position(self.runner.called.get(stream, 0), has_left=self.leaving)
-        position = Position(state.submitted, has_left=self.leaving)
-        signature = state.history[number % state.history_length]
+    def position(self, stream: int, number: int, asker: int | None = None) -> Position:
+        """With an `asker`, also how this rank's messages with that one stand."""
+        # This is read first, as an operation that was deferred is counted before it is let go.
+        position = Position(0, has_left=self.leaving and not self.ordering.deferred)
+        position.traffic = None if asker is None else self.messages.traffic(asker)
+        if work := self.messages.watched.get(stream):
+            position.called, position.operation = 1, self.messages.describe(work)
+            return position
+        streams = self.runner.streams
+        if not (state := streams.get(stream)):
+            position.called = streams.count(stream) or UNKNOWN_COUNT * streams.has_forgotten
+            return position
+        position.called, signature = state.submitted, state.history[number % state.history_length]
         # A stream that was dropped and made anew remembers nothing of before.
         if 0 < position.called - number <= state.history_length and signature.fingerprint:
             position.operation = describe(signature) + self.scope(state).label
         if state.oldest == number < position.called and state.waiting_for != NONE:
             position.waiting_for = state.waiting_for
         return position
+
+    def message_stall(self, stream: int) -> MessageStall | None:
+        return self.messages.stall(stream)
+
+    def give_up(self, stream: int) -> None:
+        self.messages.give_up(stream)
 
     def scope(self, stream: Stream | None) -> Scope:
         return self.scopes.get(stream, Scope()) if stream else Scope()

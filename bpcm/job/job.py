@@ -1,14 +1,11 @@
 """Puts a rank's parts together, and takes them apart again."""
 
-import atexit
-import ctypes
-import multiprocessing.util
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -20,8 +17,10 @@ from bpcm.control.protocol import Card, Verdict, pack, unpack
 from bpcm.control.rendezvous import Rendezvous
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
-from bpcm.engine.runner import Runner
+from bpcm.engine.layout import Role
+from bpcm.engine.work import Work
 from bpcm.errors import BpcmError, ConfigError, NetworkError, StartupError, name_ranks
+from bpcm.job.exiting import close_at_exit
 from bpcm.job.health import Health
 from bpcm.job.network import Network
 from bpcm.job.watch import Watch
@@ -38,8 +37,6 @@ HANG_UP_SECONDS = 2.0
 #: How long the last acknowledgements are sent again, if they are not confirmed.
 LINGER_SECONDS = 0.5
 
-_open_jobs: list["Job"] = []
-
 
 class Job:
     def __init__(self, rendezvous: Rendezvous, config: Config, settings: dict[str, str]) -> None:
@@ -49,17 +46,16 @@ class Job:
         self.daemon = DaemonClient(config)
         #: Why it can no longer be used.
         self.ended: str | None = None
+        self._is_running = True
         self.groups: WeakSet[Group] = WeakSet()
-        #: By communicator. One that is made again must go on where it was.
+        #: Of the communicators that can be made again, and must then go on where they were.
         self.tuners: dict[int, Tuner] = {}
-        #: Threads that run operations of their own, which closing must wait for.
-        self.errands: list[threading.Thread] = []
         self._connecting, self._first_to_close = threading.Lock(), threading.Lock()
         with ExitStack() as parts:
-            self.health = health = Health(self.rank)
-            self.runner = health.runner = Runner(config.spin, health.error, health.interrupted)
+            self.health = health = Health(self.rank, config.spin)
+            self.runner, self.ordering = health.runner, health.ordering
             parts.callback(self.runner.close)
-            self._channel = health.channel = Channel()
+            self._channel = health.channel = Channel(health.crashed)
             parts.callback(self._leave)
             self.invitation = health.invitation = self._channel.meet(
                 rendezvous, config, settings, health
@@ -73,11 +69,7 @@ class Job:
                 health.report(Verdict.of(problem))
                 raise problem from error
             self._parts = parts.pop_all()
-        _open_jobs.append(self)
-        # Processes forked by `multiprocessing` skip atexit.
-        self._exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
+        self._cancel_exit_hook = close_at_exit(self)
 
     def _open_lanes(self, parts: ExitStack) -> None:
         job, local_ranks = self.invitation, self.layout.nodes[self.layout.node_of[self.rank]]
@@ -122,53 +114,104 @@ class Job:
         self.runner.begin(transports, len(local_ranks))
         parts.callback(self.runner.end)
         watch = Watch(self.health, self.network, self.daemon, self.config, request)
-        self._channel.run(watch.start())
+        self._channel.run(watch.start(self._add_lanes))
         parts.callback(lambda: self._channel.run(watch.stop()))
 
     def connect(self, ranks: Iterable[int]) -> None:
         """Make sure that there is a lane to each."""
+        new = {rank for rank in ranks if rank not in self.runner.peers}
+        if new:
+            self.require_running()
+        if self.rank in new:
+            self._add_loopback()
+        if new := new - {self.rank}:
+            self._add_lanes(self._channel.run(self._channel.member.look_up(new)))
+
+    def _add_lanes(self, cards: dict[int, Card]) -> None:
+        """The control thread calls this too, so the lock is never held while waiting for that."""
+        assert self.network
+        try:
+            with self._connecting:
+                for rank in cards.keys() - self.runner.peers.keys():
+                    lane = self.network.make_lane(rank, cards[rank])
+                    self.runner.add_peer(lane)
+                    self.network.striping.start(lane)
+        except NetworkError as error:
+            self.health.report(Verdict.of(error))
+            raise
+        self.runner.wake()
+
+    def _add_loopback(self) -> None:
         with self._connecting:
-            new = [rank for rank in ranks if rank not in self.runner.peers]
-            if not new:
-                return
-            assert self.network
-            for rank, card in self._channel.run(self._channel.member.look_up(new)).items():
-                try:
-                    lane = self.network.make_lane(rank, card)
-                except NetworkError as error:
-                    self.health.report(Verdict.of(error))
-                    raise
-                self.runner.add_peer(lane)
-                self.network.striping.start(lane)
+            if self.rank not in self.runner.peers:
+                self.runner.add_peer(self.shm.make_loopback())
+                self.shm.start_loopback()
+                if not self.shm.lanes:
+                    self.runner.add_transport(self.shm.state)
 
     def require_open(self) -> None:
         if self.ended:
             raise BpcmError(self.ended)
 
+    def require_running(self) -> None:
+        """While it closes, it still runs the later steps of what has been started."""
+        if not self._is_running:
+            self.require_open()
+
     def close(self, finish_work: bool = True) -> None:
+        """Raises the failure of an asynchronous operation, if the program has not been given it."""
         if self.ended or not self._first_to_close.acquire(blocking=False):
             return
-        while finish_work and self.errands:
-            self.errands.pop().join()
-        self._end("the communicator is closed")
-        self.health.leaving = True
-        _open_jobs.remove(self)
-        self._exit_hook.cancel()
+        self._cancel_exit_hook()
+        failure = None
         with self._parts:
             try:
                 if finish_work:
+                    self._join_errands()
+                self._end("the communicator is closed")
+                self.health.leaving = True
+                if finish_work:
                     self._finish_work()
+                    if self.ordering.has_failed and not self.health.was_raised:
+                        failure = self.health.error()
             finally:
+                self._end("the communicator is closed")
+                self._is_running = False
                 if self.health.pending():
                     self.health.interrupted()
                 closed = Verdict.of(BpcmError("the communicator is closed"))
                 self.health.verdict = self.health.verdict or closed
+        if failure:
+            raise failure
+
+    def disown(self) -> None:
+        """In a forked child."""
+        parent = os.getppid()
+        self._end(f"this communicator belongs to process {parent}; a forked child cannot use it")
+        self._is_running = False
+        self._channel.disown()
+
+    def _join_errands(self) -> None:
+        while running := [errand for errand in self.health.errands if errand.is_alive()]:
+            running[0].join()
+
+    def _finish_receive(self, work: Work) -> None:
+        """Unless no rank is left that could send to it."""
+        while not work.done():
+            if running := work.blocker():
+                if self.health.messages.has_given_up(running):
+                    return
+                running.wait_a_while()
 
     def _finish_work(self) -> None:
         """See what was started through, even if its handle was dropped."""
-        with suppress(BpcmError):  # each handle raises it for itself
-            for work in self.runner.unfinished():
-                work.wait()
+        for work, access in self.ordering.pending.copy().items():
+            if access.label is Role.RECEIVE:
+                self._finish_receive(work)
+            else:
+                work.settle()
+            self.ordering.has_failed |= work.error is not None
+        self._join_errands()
         started = time.monotonic()
         while self.network and not self.health.verdict:
             waited, peers = time.monotonic() - started, self.network.striping.undelivered()
@@ -186,30 +229,10 @@ class Job:
             time.sleep(min(0.001 + waited / 4, 0.2))
 
     def _leave(self) -> None:
-        self._channel.close(self.health.called())
+        self._channel.close(self.health.goodbye())
 
     def _end(self, reason: str) -> None:
         self.ended = reason
         self.tuners.clear()
         for group in list(self.groups):
-            group.forget_calls()  # so that every call comes by `require_open`
-
-
-def _close_all() -> None:
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for job in _open_jobs[::-1]:
-        job.close(finish_work=not crashed)
-
-
-def _disown_all() -> None:
-    for job in _open_jobs:
-        job._end(
-            f"this communicator belongs to process {os.getppid()}; a forked child cannot use it"
-        )
-        job._channel.disown()
-        # Never free it, not even at exit: UCX would shut down what the parent is using.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(job))
-    _open_jobs.clear()
-
-
-os.register_at_fork(after_in_child=_disown_all)
+            group.repeats.clear()  # so that every call comes by `require_open`

@@ -1,80 +1,97 @@
-"""Sends and receives. A message is a collective of two ranks, on a stream for its pair and tag."""
+"""A communicator's sends and receives. The engine matches them (`bpcm.engine.messages`)."""
 
 import functools
-import threading
-from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
-from bpcm.engine.calls import probe_of
-from bpcm.errors import ArgumentError
+from bpcm.arguments import require_writable
+from bpcm.buffers import Buffer, as_buffer, region_of
+from bpcm.engine.layout import Call, Role, Stream
+from bpcm.engine.streams import Retention
+from bpcm.engine.work import JointWork, Work
 from bpcm.job.fingerprint import fingerprint
-from bpcm.job.group import Group, stream_id
-from bpcm.job.health import Scope
+from bpcm.job.group import Group
+from bpcm.job.ids import stream_id
+from bpcm.job.ordering import Access
+from bpcm.job.scope import Purpose, Scope
 from bpcm.job.submitter import Submitter
-
-#: Tags that have been used lately keep their streams ready.
-READY_STREAMS = 256
-Tag = int | str
 
 
 class Messages:
-    def __init__(self, group: Group, identity: int, timeout: float | None) -> None:
-        self._timeout = timeout
-        self._group, self._job, self._identity = group, group.job, identity
-        self._route = functools.lru_cache(READY_STREAMS)(self._open_route)
-        self._pair = functools.cache(lambda *ranks: Group(group.job, group.devices, ranks))
-        self._probing: defaultdict[Tag, threading.Lock] = defaultdict(threading.Lock)
+    def __init__(
+        self, group: Group, context: int, timeout: float | None, purpose: Purpose = Purpose.MESSAGES
+    ) -> None:
+        """Only messages of one `context` match each other."""
+        self._group, self._job, self._context = group, group.job, context
+        self._timeout, self._purpose = timeout, purpose
+        #: By the peer's rank, and whether this rank receives.
+        self._route = functools.lru_cache(None, typed=True)(self._open_route)
 
-    def transfer(self, x: Any, source: int, target: int, tag: Tag, async_op: bool) -> Any:
-        """This rank is the one or the other."""
-        route = self._route(source, target, tag)
-        try:
-            return route.in_place("message", x, "sum", 0, target == self._group.rank, async_op)
-        finally:
-            self._job.runner.note_calls(route.stream)
+    def send(self, x: Any, target: int, tag: int, async_op: bool) -> Any:
+        return self._route(target, False)[0].in_place("message", x, "sum", 0, False, async_op, tag)
 
-    def receive_from_any(self, x: Any, tag: Tag) -> int:
-        with self._probing[tag]:
-            sender = self._next_sender(tag)
-            work = self.transfer(x, sender, self._group.rank, tag, True)
-        work.wait()
-        return sender
+    def receive(self, x: Any, source: int, tag: int, async_op: bool) -> Any:
+        return self._route(source, True)[0].in_place("message", x, "sum", 0, True, async_op, tag)
 
-    def _open_route(self, source: int, target: int, tag: Tag) -> Submitter:
+    def receive_from_any(self, x: Any, tag: int, async_op: bool) -> Any:
         self._job.require_open()
-        ranks = self._group.ranks
-        source = ranks[self._group.checked_rank(source, "src")]
-        target = ranks[self._group.checked_rank(target, "dst")]
-        if source == target:
-            raise ArgumentError(f"rank {source} cannot send to itself")
-        stream = self._job.runner.stream(self._stream_id(source, target, tag), history=16)
-        self._job.health.scopes[stream] = Scope(
-            [source, target],
-            f" from rank {source} to rank {target} with tag {tag}",
-            self._timeout,
+        _, nbytes, dtype, writable, _, _, gpu = buffer = as_buffer(x)
+        require_writable("recv", writable)
+        if gpu:
+            self._group.devices.gpu(gpu[0])  # a wrong one is refused before a message is taken
+        probe = Call.new(role=Role.PROBE, slice_count=1, window=1)
+        probe.signature.fingerprint = fingerprint("message", dtype, "sum", 0, bool(gpu), "probe")
+        probe.signature.nbytes = nbytes
+
+        def launch() -> Work:
+            probing = self._job.runner.start(self._wildcards, probe, 0, 0, 0, None, tag)
+            return self._job.ordering.finish_with(
+                probing, lambda: self._receive_probed(probing.operation.transfer, buffer, tag)
+            )
+
+        access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
+        work = self._job.ordering.start(access, launch)
+        if async_op:
+            return work
+        with self._job.runner.interrupting((work, buffer)):
+            return work.wait()
+
+    def _receive_probed(self, transfer: Any, buffer: Buffer, tag: int) -> Work:
+        sender = self._group.ranks.index(transfer.peer.rank)
+        (route, pair), (_, nbytes, dtype, *_, gpu) = self._route(sender, True), buffer
+        call = pair.call("message", nbytes, dtype, "sum", 0, gpu and gpu[0])
+        work = route.launch(call, buffer, buffer, True, True, tag, None, transfer.address)
+        return JointWork([work], lambda: sender)
+
+    def _open_route(self, rank: int, receives: bool) -> tuple[Submitter, Group]:
+        job, role = self._job, "src" if receives else "dst"
+        peer = self._group.ranks[self._group.checked_rank(rank, role)]
+        job.require_running()
+        job.connect([peer])
+        ends = [peer, job.rank] if receives else [job.rank, peer]
+        pair = Group(job, self._group.devices, ends, int(receives))
+        stream = self._open_stream([peer], f"rank {ends[0]}", f"rank {ends[1]}", receives, peer)
+        if receives:  # a wildcard can take any peer's message, so all receives are one queue
+            return Submitter(pair, stream, self._receives, Role.RECEIVE), pair
+        return Submitter(pair, stream), pair
+
+    @functools.cached_property
+    def _wildcards(self) -> Stream:
+        me = self._job.rank
+        senders = [rank for rank in self._group.ranks if rank != me] or [me]
+        return self._open_stream(senders, "any rank", f"rank {me}", True, None)
+
+    @property
+    def _receives(self) -> object:
+        return self._context, Role.RECEIVE
+
+    def _open_stream(
+        self, peers: list[int], source: str, target: str, receives: bool, peer: int | None
+    ) -> Stream:
+        runner, identity = self._job.runner, stream_id(self._context, source, target, receives)
+        other_end = 0 if peer is None else runner.peers[peer]
+        stream = runner.streams.open(
+            identity, 1, Retention.NOT, context=self._context, peer=other_end
         )
-        return Submitter(self._pair(source, target), stream, self._timeout)
-
-    def _next_sender(self, tag: Tag) -> int:
-        """Wait until some rank has a message with this tag for us."""
-        job, runner = self._job, self._job.runner
-        job.require_open()
-        others = sorted(rank for rank in self._group.ranks if rank != job.rank)
-        if not others:
-            raise ArgumentError("there is no other rank to receive from")
-        job.connect(others)
-        streams = [self._stream_id(other, job.rank, tag) for other in others]
-        wanted = np.array([(s, runner.called.get(s, 0)) for s in streams], np.int64)
-        call = probe_of({rank: runner.peers[rank] for rank in others})
-        sender = np.zeros(1, np.int64)
-        call.signature.fingerprint = fingerprint("message", "uint8", "sum", 0, False, "probe")
-        stream = runner.stream(stream_id(self._identity, job.rank, tag), history=1)
-        label = f" from any rank to rank {job.rank} with tag {tag}"
-        job.health.scopes[stream] = Scope([job.rank], label, self._timeout)
-        runner.run(stream, call, wanted.ctypes.data, sender.ctypes.data, 0, (wanted, sender))
-        return self._group.ranks.index(int(sender[0]))
-
-    def _stream_id(self, source: int, target: int, tag: Tag) -> int:
-        return stream_id(self._identity, source, target, tag)
+        label = f" from {source} to {target}"
+        self._job.health.scopes[stream] = Scope(peers, label, self._timeout, self._purpose)
+        return stream

@@ -1,14 +1,16 @@
 """Turns a call's arrays into an operation on one stream, and runs or starts it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from bpcm.arguments import checked_residual, require_alike, require_writable
-from bpcm.buffers import OnGpu, as_buffer
+from bpcm.buffers import Buffer, as_buffer, region_of
+from bpcm.cuda.gpu import Event
 from bpcm.engine.layout import Call, Manner, Stream
 from bpcm.engine.work import Work
-from bpcm.job.group import Group
+from bpcm.job.group import Group, Request
+from bpcm.job.ordering import Access
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
 
@@ -19,48 +21,65 @@ WAITED_FOR: Any = Manner.BLOCKING
 
 
 class Submitter:
-    def __init__(self, group: Group, stream: Stream, timeout: float | None) -> None:
-        self.stream, self._group, self._timeout = stream, group, timeout
+    def __init__(
+        self, group: Group, stream: Stream, queue: Hashable = None, label: Hashable = None
+    ) -> None:
+        """Operations with one `queue` and tag keep their order. Both default to the stream."""
+        self.stream, self._group, self._job = stream, group, group.job
+        self._queue, self._label = queue or stream, label or stream
         self._runner, self._likeness = group.job.runner, group.job.runner.likeness
+        self._ordering, self._pending = group.job.ordering, group.job.ordering.pending
 
-    def in_place(self, name: str, x: Any, op: str, root: int, writes: bool, async_op: bool) -> Any:
+    def in_place(
+        self,
+        name: str,
+        x: Any,
+        op: str,
+        root: int,
+        writes: bool,
+        async_op: bool,
+        tag: int = 0,
+        after: Sequence[Work] = (),
+    ) -> Any:
         repeat = name, op, root, self._likeness(x, None)
-        if not async_op and (known := self._group.repeats.get(repeat)):
-            self._runner.run(self.stream, known[0], x, x, 0, x)
+        if not (async_op or self._pending) and (known := self._group.repeats.get(repeat)):
+            self._runner.run(self.stream, known[0], x, x, 0, x, tag)
             return None
-        address, nbytes, dtype, writable, owner, write_back, gpu = as_buffer(x)
+        self._job.require_open()
+        _, nbytes, dtype, writable, _, _, gpu = buffer = as_buffer(x)
         if writes and not writable:
             require_writable(name, writable)
         call = self._group.call(name, nbytes, dtype, op, root, gpu and gpu[0])
         if repeat[3] and not (async_op or call.request):
             self._group.remember(repeat, call, x)
-        return self._submit(
-            call, address, address, owner, write_back if writes else None, gpu, async_op
-        )
+        return self._submit(call, buffer, buffer, writes, async_op, tag, after)
 
     def coded_allreduce(
         self, x: Any, op: str, codec: str | None, residual: Any, async_op: bool
     ) -> Any:
-        address, nbytes, dtype, writable, _, write_back, gpu = target = as_buffer(x)
+        self._job.require_open()
+        _, nbytes, dtype, writable, _, _, gpu = target = as_buffer(x)
         require_writable("allreduce", writable)
         source = target if residual is None else checked_residual(residual, target)
         call = self._group.call(
             "allreduce", nbytes, dtype, op, 0, gpu and gpu[0], codec, source is not target
         )
         # Where the codec is not used, the input must be the array itself.
-        input = source[0] if call.coding.feeds_back else address
-        return self._submit(call, input, address, (source, target), write_back, gpu, async_op)
+        return self._submit(
+            call, source if call.coding.feeds_back else target, target, True, async_op
+        )
 
     def exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
         repeat = name, op, root, self._likeness(out, x)
-        if not async_op and (known := self._group.repeats.get(repeat)):
-            self._runner.run(self.stream, known[0], x, out, 0, (x, out))
+        if not (async_op or self._pending) and (known := self._group.repeats.get(repeat)):
+            self._runner.run(self.stream, known[0], x, out, 0, (x, out), 0)
             return None
+        self._job.require_open()
         inputs, outputs = self._group.blocks_of(name, root)
         source = as_buffer(x if inputs else out)
-        target = as_buffer(out) if outputs else source
+        target = as_buffer(out) if inputs and outputs else source
         input, input_bytes, dtype, _, _, _, source_gpu = source
-        output, output_bytes, output_dtype, writable, _, write_back, gpu = target
+        output, output_bytes, output_dtype, writable, _, temporary, gpu = target
         block = input_bytes // inputs if inputs else output_bytes
         if inputs and outputs:
             fits = block * inputs == input_bytes and block * outputs == output_bytes
@@ -70,46 +89,78 @@ class Submitter:
             overlap = input < output + output_bytes and output < input + input_bytes
             is_own_block = name.endswith("gather") and input == output + self._group.rank * block
             if overlap and not is_own_block:
-                output, _, _, writable, _, write_back, gpu = target = as_buffer(out, copied=True)
+                _, _, _, writable, _, temporary, gpu = target = as_buffer(out, copied=True)
         if outputs and not writable:
             require_writable(name, writable)
         call = self._group.call(name, block, dtype, op, root, gpu and gpu[0])
-        if repeat[3] and not (async_op or write_back or call.request):
+        if repeat[3] and not (async_op or temporary or call.request):
             self._group.remember(repeat, call, out, x)
-        finish = write_back if outputs else None
-        return self._submit(call, input, output, (source, target), finish, gpu, async_op)
+        return self._submit(call, source, target, outputs > 0, async_op)
 
     def _submit(
         self,
         call: Call,
-        input: int,
-        output: int,
-        keep: object,
-        finish: Callable[[], None] | None,
-        gpu: OnGpu | None,
+        source: Buffer,
+        target: Buffer,
+        writes: bool,
         async_op: bool,
+        tag: int = 0,
+        after: Sequence[Work] = (),
     ) -> Work | None:
         if request := call.request:
             call = self.tuner.call_for(request)
-        event = self._group.devices.event(gpu[1]) if gpu else None
-        what = self.stream, call, input, output, event.handle if event else 0, (keep, event)
-        if async_op is IN_STEP and request:
-            work = self._runner.start(*what, finish, Manner.IN_STEP)
-            self.tuner.in_step.append((request, work))
-            return work
-        if async_op:
-            manner = Manner.BLOCKING if async_op is WAITED_FOR else Manner.ASYNCHRONOUS
-            return self._runner.start(*what, finish, manner)
-        timing = self._runner.run(*what)
-        if finish:
-            finish()
+        if async_op or self._pending:
+            reads, written = [region_of(source)], [region_of(target)] * writes
+            if writes and (source is target or call.coding.feeds_back):
+                reads, written = [], reads if source is target else reads + written
+            access = Access(reads, written, (self._queue, tag), self._label)
+            if async_op:
+                what = call, source, target, writes, async_op, tag, request
+                return self._ordering.start(access, lambda: self.launch(*what), after)
+            self._ordering.wait_for_turn(access, after)
+        event = (source[5] or target[5] or target[6]) and self._make_ready(call, source, target)
+        handle, keep = event.handle if event else 0, (source, target, event)
+        timing = self._runner.run(self.stream, call, source[0], target[0], handle, keep, tag)
+        if writes and target[5]:
+            target[5].write_back()
         if request and timing:
             self.tuner.note([(request, timing)], Manner.BLOCKING)
         return None
 
+    def launch(
+        self,
+        call: Call,
+        source: Buffer,
+        target: Buffer,
+        writes: bool,
+        async_op: bool,
+        tag: int,
+        request: Request | None = None,
+        transfer: int = 0,
+    ) -> Work:
+        """Give an asynchronous operation to the engine, whose turn has come."""
+        event = self._make_ready(call, source, target)
+        manner = Manner.ASYNCHRONOUS
+        if async_op is WAITED_FOR or (async_op is IN_STEP and request):
+            manner = Manner(async_op)
+        handle, keep = event.handle if event else 0, (source, target, event)
+        work = self._runner.start(
+            self.stream, call, source[0], target[0], handle, keep, tag, manner, transfer
+        )
+        if request and manner is Manner.IN_STEP:
+            self.tuner.in_step.append((request, work))
+        if writes and target[5]:
+            return self._ordering.finish_with(work, target[5].write_back)
+        return work
+
+    def _make_ready(self, call: Call, source: Buffer, target: Buffer) -> Event | None:
+        """Fill the temporaries. On a GPU, gives the event after which the arrays are ready."""
+        if source[5]:
+            source[5].fill()
+        if target[5] and target is not source and call.coding.feeds_back:
+            target[5].fill()
+        return self._group.devices.event(target[6][1]) if target[6] else None
+
     @functools.cached_property
     def tuner(self) -> Tuner:
-        tuners, identity = self._group.job.tuners, self.stream.id
-        if identity not in tuners:
-            tuners[identity] = Tuner(self._group, identity, self._timeout)
-        return tuners[identity]
+        return self._job.tuners.get(self.stream.id) or Tuner(self._group, self.stream)

@@ -9,9 +9,11 @@ import numpy as np
 from bpcm.cuda import kernels
 from bpcm.cuda.gpu import Event, Gpu
 from bpcm.engine.layout import Way
+from bpcm.engine.streams import Retention
 from bpcm.errors import DeviceError
-from bpcm.job.group import Group, stream_id
-from bpcm.job.health import Scope
+from bpcm.job.group import Group
+from bpcm.job.ids import stream_id
+from bpcm.job.scope import Scope
 from bpcm_transport.lane import TransportError
 
 if TYPE_CHECKING:
@@ -30,22 +32,19 @@ class Trial:
         self._peer, self._way = peer, way
         ranks = sorted((job.rank, peer))
         self._pair = Group(job, devices, ranks)
-        self._stream = job.runner.stream(stream_id("trial", ranks), history=4)
+        self._stream = job.runner.streams.open(stream_id("trial", ranks), 4, Retention.RECENT)
         job.health.scopes[self._stream] = Scope(ranks, ", to try a way between their GPUs")
         self._their_handle = b""
 
     def run(self) -> str:
-        try:
-            for step in (self._offer, self._accept, self._add):
-                try:
-                    handle, problem = step(), ""
-                except (DeviceError, TransportError) as error:
-                    handle, problem = b"", f"rank {self._job.rank}: {error}"
-                if problem := self._compare_notes(handle or b"", problem):
-                    return problem
-            return ""
-        finally:
-            self._job.runner.note_calls(self._stream)
+        for step in (self._offer, self._accept, self._add):
+            try:
+                handle, problem = step(), ""
+            except (DeviceError, TransportError) as error:
+                handle, problem = b"", f"rank {self._job.rank}: {error}"
+            if problem := self._compare_notes(handle or b"", problem):
+                return problem
+        return ""
 
     def _offer(self) -> bytes | None:
         setting = "cuda_ipc" if self._way == Way.IPC else "gpudirect"
@@ -69,7 +68,7 @@ class Trial:
             "allreduce", values.nbytes, "float32", "sum", 0, gpu.ordinal, "none", way=self._way
         )
         event = Event(gpu, gpu.state.stream)
-        self._job.runner.run(self._stream, call, self._sample, self._sample, event.handle, event)
+        self._job.runner.run(self._stream, call, self._sample, self._sample, event.handle, event, 0)
         gpu.copy(values.ctypes.data, self._sample, values.nbytes)
         if not np.array_equal(values, 4 * _PATTERN):
             raise DeviceError("a known sum came out wrong")
@@ -80,7 +79,7 @@ class Trial:
         ours, both = np.frombuffer(note, np.uint8), np.empty((2, len(note)), np.uint8)
         call = self._pair.prepare("allgather", len(note), "uint8", "sum", 0, None)
         self._job.runner.run(
-            self._stream, call, ours.ctypes.data, both.ctypes.data, 0, (ours, both)
+            self._stream, call, ours.ctypes.data, both.ctypes.data, 0, (ours, both), 0
         )
         self._their_handle = both[1 - self._pair.rank, :_HANDLE_BYTES].tobytes()
         problems = [row[_HANDLE_BYTES:].tobytes().decode(errors="replace").strip() for row in both]

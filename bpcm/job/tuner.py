@@ -6,20 +6,22 @@ it, so finding that out costs nothing.
 """
 
 import math
-import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
+from bpcm.background import contained, in_background
 from bpcm.daemon import protocol
 from bpcm.engine.calls import CLAIM_BYTES
-from bpcm.engine.layout import Call, Manner
+from bpcm.engine.layout import Call, Manner, Stream
+from bpcm.engine.streams import Retention
 from bpcm.engine.work import EngineWork, Timing, timing_of
 from bpcm.errors import ConfigError
-from bpcm.job.group import Group, Request, stream_id
-from bpcm.job.health import Scope
+from bpcm.job.group import Group, Request
+from bpcm.job.ids import stream_id
+from bpcm.job.scope import Scope
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.cost import Workload
 from bpcm.tuning.choice import Tuned, default_pipeline, offers
@@ -30,9 +32,12 @@ MOST_SEARCHES = 256
 
 
 class Tuner:
-    def __init__(self, group: Group, identity: int, timeout: float | None) -> None:
-        self._group, self._job = group, group.job
-        self._stream = self._job.runner.stream(stream_id(identity, "tuning"), history=4)
+    def __init__(self, group: Group, tuned: Stream) -> None:
+        self._group, self._job, streams = group, group.job, group.job.runner.streams
+        if streams.retention(tuned) is Retention.FOREVER:
+            self._job.tuners[tuned.id] = self
+        self._stream = streams.open(stream_id(tuned.id, "tuning"), 4, Retention.RECENT)
+        timeout = self._job.health.scope(tuned).timeout
         self._job.health.scopes[self._stream] = Scope(
             list(group.ranks), ", to agree on tuning", timeout
         )
@@ -77,7 +82,7 @@ class Tuner:
         figures = np.array([-slowest, *(sum(times[s]) / len(times[s]) / 1e9 for s in due)])
         call = self._group.call("allreduce", figures.nbytes, "float64", "min", 0, None)
         address = figures.ctypes.data
-        self._job.runner.run(self._stream, call, address, address, 0, figures)
+        self._job.runner.run(self._stream, call, address, address, 0, figures, 0)
         for each, seconds in zip(due, figures[1:].tolist(), strict=True):
             each.advance(Evidence(max(seconds, 1e-9), -figures[0]))
 
@@ -123,9 +128,10 @@ class _Search:
                 job.daemon.ask(protocol.KeepTuning(job.topology, self._key, found), protocol.Done)
 
         if job.daemon.present and self._group.local_ranks[0] == self._group.rank:
-            job.errands[:] = [errand for errand in job.errands if errand.is_alive()]
-            job.errands.append(threading.Thread(target=tell_daemon, name="bpcm-keep", daemon=True))
-            job.errands[-1].start()
+            errands = job.health.errands
+            errands[:] = [errand for errand in errands if errand.is_alive()]
+            with contained("keeping what the tuner has found"):
+                errands.append(in_background("keep", tell_daemon))
 
 
 def _space_of(group: Group, request: Request) -> tuple[Space, Tuned]:

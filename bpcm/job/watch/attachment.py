@@ -13,6 +13,7 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from bpcm.background import contained
 from bpcm.config import Config
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
@@ -53,7 +54,10 @@ class Attachment:
         self._monitor = link.get_monitor_socket(events)
         with suppress(zmq.ZMQError):  # no daemon can listen on such a path either
             link.connect(f"ipc://{self._path}")
-        self._tasks = [asyncio.create_task(each) for each in (self._follow(), self._listen())]
+        supervise = self._health.channel.supervise
+        self._tasks = [
+            supervise("the daemon's connection", f()) for f in (self._follow, self._listen)
+        ]
         # Or a child that is forked at once would keep a connection that is not yet known of.
         deadline = time.monotonic() + 0.5
         while self._daemon.present and not self._connected and time.monotonic() < deadline:
@@ -95,8 +99,10 @@ class Attachment:
 
     async def _listen(self) -> None:
         while True:
-            with suppress(ValueError):  # from a later daemon
-                match protocol.unpack(await self._link.recv(), protocol.Reply):
+            data = await self._link.recv()
+            # A message that cannot be read is from a later daemon.
+            with contained("answering the daemon"), suppress(ValueError):
+                match protocol.unpack(data, protocol.Reply):
                     case protocol.Policy() as policy if self._connected:
                         self._daemon.present = True
                         self._obey(policy)

@@ -24,7 +24,10 @@ log = logging.getLogger("bpcm")
 
 
 class Detours:
-    def __init__(self, network: Network, send: Callable[[Detour], None]) -> None:
+    def __init__(
+        self, network: Network, send: Callable[[Detour], None], connect: Callable[[int], None]
+    ) -> None:
+        self._connect = connect
         self._network, self._striping, self._send = network, network.striping, send
         self._me = network.job.describe(network.rank)
         #: For each peer that has been asked: when, and when it answered.
@@ -49,7 +52,8 @@ class Detours:
     def on_detour(self, message: Detour) -> None:
         peer = message.source
         if peer not in self._striping.lanes:
-            return  # its rails are silent because we have not needed it yet
+            self._connect(peer)  # it asks again if that does not help
+            return
         if message.step == "ask":
             self._send(Detour(self._network.rank, peer, "here"))
         elif message.step == "here" and peer in self._asked:

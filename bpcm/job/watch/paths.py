@@ -1,9 +1,9 @@
 """Says when paths fail and return, to the log and the daemon, and clears up after them."""
 
 import logging
-import threading
 import time
 
+from bpcm.background import in_background
 from bpcm.job.network import Network
 from bpcm_transport.native.system import SECOND
 
@@ -32,9 +32,7 @@ class PathWatch:
         if self._reported != before or (self._reported and now - self._told_at > REMINDER):
             self._told_at = now
             # A frozen daemon must not hold up the control thread.
-            threading.Thread(
-                target=self._network.tell_daemon, name="bpcm-report", daemon=True
-            ).start()
+            in_background("report", self._network.tell_daemon)
 
     def _report_paths(self, peer: int) -> None:
         job = self._network.job

@@ -12,10 +12,13 @@ from bpcm.job.watch.meter import Meter
 
 def report_of(health: Health, network: Network | None, meter: Meter, policy: Policy) -> RankReport:
     member, pending, operation = health.channel.member, health.pending(), None
+    pending = {stream: each for stream, each in pending.items() if not each.is_idle}
     stream = max(pending, key=member.stalled_for, default=0)
     if pending:
         number = pending[stream].number
-        operation = f"operation {number}, {health.position(stream, number).operation}"
+        operation = health.position(stream, number).operation
+        if stream not in health.messages.watched:
+            operation = f"operation {number}, {operation}"
     rails = {}
     paths = network.striping.report() if network else []
     for name, rail in network.striping.rails.items() if network else ():
@@ -52,10 +55,9 @@ def _lagging(health: Health) -> Iterator[Lag]:
             continue
         else:
             absent = [rank for rank in absent if rank != health.rank]
-        what = f"operation {found.number}, {found.operation}"
         for ranks, problem in (
             (absent, "has not called"),
             (silent, "does not answer, and holds up"),
         ):
             for rank in ranks:
-                yield Lag(rank, job.hosts[job.node_of[rank]][:256], f"{problem} {what}")
+                yield Lag(rank, job.hosts[job.node_of[rank]][:256], f"{problem} {found.operation}")

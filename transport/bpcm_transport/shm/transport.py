@@ -23,6 +23,7 @@ class SharedMemory:
         timeout: float,
     ) -> None:
         peers = [peer for peer in local_ranks if peer != rank]
+        self._rank, self._local_ranks, self._doorbell = rank, local_ranks, doorbell
         self.lanes: dict[int, Lane] = {}
         self._doorbells: list[int] = []
         with ExitStack() as memfds:
@@ -40,10 +41,9 @@ class SharedMemory:
                 abort=callback(rings.abort),
                 descriptor=-1,
                 status=Status(outbox.address),
-                lanes=Array.new(ShmLane, len(peers)),
+                lanes=Array.new(ShmLane, len(local_ranks)),
                 lane_count=len(peers),
             )
-            send = callback(rings.send)
             theirs = exchange_descriptors(job, secret, rank, peers, [*ours, doorbell], timeout)
             for index, peer in enumerate(peers):
                 *descriptors, their_doorbell = theirs[peer]
@@ -53,14 +53,31 @@ class SharedMemory:
                 their_arena = memory.Mapping(descriptors[1], writable=True)
                 self._mappings += [their_outbox, their_arena]
                 self._doorbells.append(their_doorbell)
-                lane = self.lanes[peer] = self.state.lanes[index]
-                lane.peer, lane.send, lane.waits_in_place = peer, send, True
-                lane.our_ring = outbox.address + PAGE + local_ranks.index(peer) * RING_BYTES
-                lane.their_ring = their_outbox.address + PAGE + local_ranks.index(rank) * RING_BYTES
-                lane.their_status = Status(their_outbox.address)
-                lane.their_doorbell = their_doorbell
-                lane.our_arena, lane.our_arena_bytes = self.arena.address, self.arena.nbytes
-                lane.their_arena, lane.their_arena_bytes = their_arena.address, their_arena.nbytes
+                self.lanes[peer] = self._lane(
+                    index, peer, their_outbox, their_arena, their_doorbell
+                )
+
+    def make_loopback(self) -> Lane:
+        """The lane from this rank to itself. It is polled after `start_loopback`."""
+        return self._lane(
+            len(self.lanes), self._rank, self._mappings[0], self.arena, self._doorbell
+        )
+
+    def start_loopback(self) -> None:
+        self.state.lane_count = len(self.lanes) + 1
+
+    def _lane(
+        self, index: int, peer: int, outbox: memory.Mapping, arena: memory.Mapping, doorbell: int
+    ) -> Lane:
+        """The last three are the peer's."""
+        lane, ring_of = self.state.lanes[index], self._local_ranks.index
+        lane.peer, lane.send, lane.waits_in_place = peer, callback(rings.send), True
+        lane.our_ring = self._mappings[0].address + PAGE + ring_of(peer) * RING_BYTES
+        lane.their_ring = outbox.address + PAGE + ring_of(self._rank) * RING_BYTES
+        lane.their_status, lane.their_doorbell = Status(outbox.address), doorbell
+        lane.our_arena, lane.our_arena_bytes = self.arena.address, self.arena.nbytes
+        lane.their_arena, lane.their_arena_bytes = arena.address, arena.nbytes
+        return lane
 
     def withdraw(self) -> None:
         """After a failure, and the transport's `abort`: peers can no longer change our arrays."""
