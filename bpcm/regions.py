@@ -21,10 +21,13 @@ def strided(address: int, shape: Sequence[int], strides: Sequence[int], itemsize
     """`strides` are in bytes."""
     if not all(shape):
         return address, address, None
-    face = {"data": (address, True), "shape": tuple(shape), "strides": tuple(strides)}
-    face |= {"typestr": f"|V{itemsize}", "version": 3}  # type: ignore[dict-item]
-    view = np.asarray(SimpleNamespace(__array_interface__=face))
+    view = _array_at(address, shape, strides, itemsize)
     return *np.lib.array_utils.byte_bounds(view), None if view.flags.forc else view
+
+
+def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
+    face = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, True), **face}))
 
 
 def overlap(a: Region, b: Region) -> bool:
@@ -47,7 +50,7 @@ def covers(a: Region, b: Region) -> bool:
 
 def _view(region: Region) -> Any:
     start, end, view = region
-    return strided(start, [end - start], [1], 1)[2] if view is None else view
+    return _array_at(start, [end - start], [1], 1) if view is None else view
 
 
 #: Its first byte, a serial number, the region and its owner.

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -146,3 +147,44 @@ def idle_and_then_called():
 
 def test_an_idle_engine_does_not_run():
     assert max(run(idle_and_then_called, "aab")) <= 2
+
+
+def growth_over_many_groups(interface):
+    import torch
+    import torch.distributed as dist
+
+    def with_torch(_):
+        dist.all_reduce(x := torch.ones(2), group=(group := dist.new_group([0, 1])))
+        dist.send(x, 1, group) if dist.get_rank() == 0 else dist.recv(x, 0, group)
+        dist.destroy_process_group(group)
+
+    def with_numpy(number):
+        with comm.split(0) as group:
+            check_sum(group, 300_000 if number % 20 == 0 else 2)  # the large one is tuned
+            group.alltoallv(np.empty((2, 1)), np.ones((2, 1)))
+
+    comm = bpcm.init() if interface == "numpy" else dist.init_process_group("bpcm")
+    sizes = []
+    for count in (1500, 4500):
+        for number in range(count):
+            with_numpy(number) if comm else with_torch(number)
+        gc.collect()
+        sizes.append(sys.getallocatedblocks())
+    return sizes[1] - sizes[0]
+
+
+@pytest.mark.parametrize("interface", ["numpy", "torch"])
+def test_no_growth_over_6000_groups(interface):
+    assert max(run(growth_over_many_groups, 2, interface)) < 1000  # of Python's objects
+
+
+def group_is_made_again():
+    with bpcm.init(timeout=10) as comm:
+        kept = comm.rank and comm.subgroup([0, 1], "again")
+        for _ in range(40):
+            check_sum(kept or comm.subgroup([0, 1], "again"), 300_000)
+            gc.collect()
+
+
+def test_a_group_that_is_made_again_goes_on_where_it_was():
+    run(group_is_made_again, 2)

@@ -33,7 +33,7 @@ from bpcm.engine.operations import (
     submit,
 )
 from bpcm.engine.queues import drop_all
-from bpcm.engine.steps import fail
+from bpcm.engine.steps import fail, free_reserve
 from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import fence, invoke, zero_bytes
@@ -61,6 +61,8 @@ PATIENCE = 15 * MICROSECOND
 STANDBY = 5 * MILLISECOND
 #: What RUN gives if it could not allocate the operation.
 NO_MEMORY = -1
+#: So much that glibc always maps it by itself, and so returns it to the system when it is freed.
+RESERVE_BYTES = 33 * 1024 * 1024
 
 
 class Request(IntEnum):
@@ -75,7 +77,9 @@ def serve(
     request: int, subject: int, call: int, input: int, output: int, after: int, tag: int
 ) -> int:
     if request == Request.PROGRESS:
+        view(Engine, subject).reserve = malloc(RESERVE_BYTES)
         _progress(view(Engine, subject))
+        free_reserve(view(Engine, subject))
         return 0
     if request == Request.WAIT:
         return _wait(view(Operation, subject))

@@ -483,4 +483,6 @@ class Engine(Struct):
     #: The progress thread rests until the network has news, with no timer of its own.
     parked: Atomic
     stopping: Atomic
+    #: Untouched memory that is freed when an allocation fails, so that Python can report that.
+    reserve: Atomic
     failure: Inline[Failure]

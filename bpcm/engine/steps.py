@@ -5,6 +5,7 @@ from bpcm.engine.layout import (
     NONE,
     ROLE_SHIFT,
     Call,
+    Cause,
     Engine,
     Header,
     Operand,
@@ -16,6 +17,7 @@ from bpcm_transport.lane import FULL, Loan
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import (
     CACHE_LINE,
+    compare_and_swap,
     fence,
     invoke,
     move_bytes,
@@ -23,6 +25,9 @@ from bpcm_transport.native.primitives import (
     stream_line,
 )
 from bpcm_transport.native.structs import size_of, view, words
+from bpcm_transport.native.system import free
+
+_RESERVE = Engine.FIELDS["reserve"].offset
 
 
 @compiled
@@ -159,4 +164,13 @@ def fail(engine: Engine, cause: int, peer: int, header: Header) -> None:
         failure.peer = peer
         if header:
             move_bytes(failure.theirs.address, header.address, size_of(Header))
+        if cause == Cause.MEMORY:
+            free_reserve(engine)
         failure.cause = cause
+
+
+@compiled
+def free_reserve(engine: Engine) -> None:
+    reserve = engine.reserve
+    if compare_and_swap(engine.address + _RESERVE, reserve, 0):
+        free(reserve)

@@ -1,0 +1,282 @@
+"""Sends and receives: matching, wildcards, and messages that nobody waits for."""
+
+import asyncio
+import cProfile
+import os
+import pstats
+import random
+import time
+
+import numpy as np
+import pytest
+
+import bpcm
+from testbed.ranks import Ranks, run
+from tests.support import check_sum, eventually, failure_of, ramp
+
+SMALL, LARGE = 3, 50_000
+
+
+def first_calls_form_a_ring():
+    with bpcm.init(timeout=20) as comm:
+        comm.send(np.array([comm.rank]), (comm.rank + 1) % comm.size)
+        comm.recv(x := np.empty(1, int), (comm.rank - 1) % comm.size)
+        return int(x[0])
+
+
+def test_a_rank_accepts_a_peer_that_it_has_not_needed():
+    assert run(first_calls_form_a_ring, "abc") == [2, 0, 1]
+
+
+@pytest.mark.parametrize("bare", [[], [0]], ids=["tcp", "ethernet"])
+def test_a_host_accepts_a_peer_that_it_has_not_needed(cluster, bare):
+    hosts = cluster(3, [None], bare=bare).hosts
+    assert run(first_calls_form_a_ring, hosts, env={"BPCM_RAILS": "rail0"}) == [2, 0, 1]
+
+
+def wildcards_in_order(count):
+    with bpcm.init(timeout=20) as comm:
+        for _ in range(400 if count == SMALL else 50):
+            if comm.rank:
+                for i in range(4):
+                    comm.send(np.full(count, i), 0)
+            else:
+                arrays = np.empty((4, count), int)
+                works = [comm.recv(x, None, async_op=True) for x in arrays]
+                assert [work.wait() for work in works] == [1] * 4
+                assert arrays[:, -1].tolist() == [0, 1, 2, 3]
+            comm.barrier()
+
+
+@pytest.mark.parametrize(("where", "count"), [(2, SMALL), (2, LARGE), ("ab", SMALL)])
+def test_wildcard_receives_are_filled_in_the_order_posted(where, count):
+    run(wildcards_in_order, where, count)
+
+
+def wildcards_among_named_receives():
+    chance = random.Random(0)
+    with bpcm.init(timeout=10) as comm:
+        for round_ in range(40):
+            sources = [None, 1] if not round_ else chance.choices([None, 1], k=6)
+            count, sender_is_first = chance.choice([SMALL, LARGE]), round_ % 2
+            arrays = np.repeat(np.arange(len(sources))[:, None], count, 1) * comm.rank
+            if comm.rank != sender_is_first:
+                comm.barrier()
+            works = [
+                comm.send(x, 0, async_op=True) if comm.rank else comm.recv(x, src, async_op=True)
+                for x, src in zip(arrays, sources, strict=True)
+            ]
+            if comm.rank == sender_is_first:
+                comm.barrier()
+            for work in works:
+                work.wait()
+            assert arrays[:, -1].tolist() == [*range(len(sources))]
+
+
+@pytest.mark.parametrize("where", [2, "ab"])
+def test_a_message_goes_to_the_oldest_receive_that_fits(where):
+    run(wildcards_among_named_receives, where)
+
+
+def closes_with_a_wildcard(count):
+    x = np.zeros(count, np.float32)
+    with bpcm.init(timeout=20) as comm:
+        if comm.rank == 0:
+            comm.recv(x[::-1], None, async_op=True)
+        elif comm.rank == 2:  # the other rank that could send has left by then
+            time.sleep(1.5)
+            comm.send(ramp(2, count), 0)
+    if comm.rank == 0:
+        np.testing.assert_array_equal(x[::-1], ramp(2, count))
+
+
+@pytest.mark.parametrize(("where", "count"), [(3, SMALL), ("abc", LARGE)])
+def test_closing_fills_a_pending_wildcard(where, count):
+    run(closes_with_a_wildcard, where, count)
+
+
+def all_listen():
+    with bpcm.init() as comm:
+        works = [comm.recv(np.empty(3), source, 9, async_op=True) for source in (None, 0, None)]
+        check_sum(comm, 10)
+    return [failure_of(work.wait)["text"] for work in works]
+
+
+def test_closing_gives_up_a_receive_that_no_rank_can_fill():
+    with Ranks(all_listen, "aab") as ranks:
+        assert ranks.results(timeout=60) == [["the communicator is closed"] * 3] * 3
+        assert "left the job without calling a message of 3 float64 from any rank" in ranks.log(2)
+
+
+def to_oneself():
+    with bpcm.init(timeout=10) as comm:
+        for count in (0, SMALL, LARGE, 3_000_000):
+            for source in (comm.rank, None):
+                for x in (ramp(count, count), comm.empty(count)):
+                    x[:] = ramp(count, count)
+                    sending = comm.send(x, comm.rank, async_op=True)
+                    sender = comm.recv(out := np.empty(count, np.float32), source)
+                    assert sender == (comm.rank if source is None else None)
+                    sending.wait()
+                    np.testing.assert_array_equal(out, x)
+
+
+@pytest.mark.parametrize("where", [1, "aab"])
+def test_a_rank_sends_to_itself(where):
+    run(to_oneself, where)
+
+
+def batch_with_oneself():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("bpcm")
+    me, outs = dist.get_rank(), torch.empty(2, LARGE)
+    sends = [dist.P2POp(dist.isend, torch.full([LARGE], 10.0 * me + r), r) for r in range(2)]
+    receives = [dist.P2POp(dist.irecv, outs[r], r) for r in range(2)]
+    for work in dist.batch_isend_irecv(sends + receives):
+        work.wait()
+    return outs[:, -1].tolist()
+
+
+def test_a_torch_batch_may_include_the_rank_itself():
+    assert run(batch_with_oneself, 2) == [[0, 10], [1, 11]]
+
+
+def cost_of_distinct_tags(count, reversed_, wildcard):
+    """In the processor's time and in Python's calls, which a busy machine does not change."""
+    costs = []
+    with bpcm.init(spin=0) as comm:
+        peer, x = 1 - comm.rank, np.full(count, comm.rank, np.int8)
+        for total in (100, 1000, 10_000):
+            outs, tags = np.empty((total, count), np.int8), range(total)
+            comm.barrier()
+            began = time.process_time()
+            with cProfile.Profile() as profile:
+                works = [comm.send(x, peer, tag, async_op=True) for tag in tags]
+                works += [
+                    comm.recv(outs[tag], None if wildcard else peer, tag, async_op=True)
+                    for tag in (tags[::-1] if reversed_ else tags)
+                ]
+                for work in works:
+                    work.wait()
+            costs.append((time.process_time() - began, pstats.Stats(profile).total_calls))
+            assert (outs == peer).all()
+    return [many / few for few, many in zip(*costs[1:], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("where", "count", "reversed_", "wildcard"),
+    [(2, 8, True, False), ("ab", 8, True, True), (2, 65_537, True, False)],
+)
+def test_ten_times_the_tags_is_not_a_hundred_times_the_work(where, count, reversed_, wildcard):
+    for seconds, calls in run(cost_of_distinct_tags, where, count, reversed_, wildcard):
+        assert seconds < 30
+        assert calls < 30
+
+
+def posted_long_before():
+    with bpcm.init(timeout=1, stall_warning=0.5) as comm:
+        comm.barrier()
+        arrays, seen = [np.zeros(count) for count in (SMALL, SMALL, LARGE)], []
+        if comm.rank == 0:
+            works = [
+                comm.recv(arrays[0], 1, async_op=True),
+                comm.recv(arrays[1], None, 1, async_op=True),
+            ]
+            works += [comm.send(arrays[2] + 5, 1, async_op=True)]
+            works[0].add_done_callback(seen.append)
+        for _ in range(30):
+            time.sleep(0.1)
+            assert comm.rank or not any(work.done() for work in works)
+            comm.barrier()
+        if comm.rank:
+            comm.send(np.full(SMALL, 5.0), 0)
+            comm.send(np.full(SMALL, 5.0), 0, 1)
+            comm.recv(arrays[2], 0)
+            return arrays[2][-1]
+        assert [work.wait() for work in works] == [None, 1, None]
+        assert eventually(lambda: seen) == works[:1]
+        return min(arrays[0][-1], arrays[1][-1])
+
+
+def test_only_a_wait_can_time_out():
+    with Ranks(posted_long_before, "ab") as ranks:
+        assert ranks.results() == [5, 5]
+        assert ranks.log(0) == ranks.log(1) == ""
+
+
+def waits_in_vain(how, peer_leaves):
+    with bpcm.init(timeout=30 if peer_leaves else 1) as comm:
+        comm.barrier()
+        if comm.rank:
+            return None if peer_leaves else time.sleep(4)
+
+        async def awaited():
+            await comm.recv(np.empty(3), 1, 7, async_op=True)
+
+        def behind_a_receive():
+            comm.recv(x := np.empty(3), 1, 7, async_op=True)
+            comm.send(x, 1, async_op=True).wait()
+
+        return failure_of(
+            {
+                "wildcard": lambda: comm.recv(np.empty(3), None, 7),
+                "await": lambda: asyncio.run(awaited()),
+                "send": lambda: comm.send(np.empty(LARGE), 1, 7),
+                "deferred": behind_a_receive,
+            }[how]
+        )
+
+
+@pytest.mark.parametrize("peer_leaves", [False, True])
+@pytest.mark.parametrize("how", ["wildcard", "await", "send", "deferred"])
+def test_a_wait_names_the_rank_that_it_waits_for(how, peer_leaves):
+    failure = run(waits_in_vain, "ab", how, peer_leaves)[0]
+    assert failure["type"] == "RankAbsentError"
+    assert "with tag 7" in failure["text"]
+    assert f"rank 1 on b {'left the job' if peer_leaves else 'has not called'}" in failure["text"]
+
+
+def polls_for_a_dead_peer():
+    comm = bpcm.init()
+    comm.barrier()
+    if comm.rank:
+        os._exit(0)
+    work = comm.recv(np.empty(3), None, async_op=True)
+    eventually(work.done)
+    return failure_of(work.wait)["type"]
+
+
+def test_a_receive_that_is_only_polled_fails_when_its_peer_dies():
+    with Ranks(polls_for_a_dead_peer, 2) as ranks:
+        assert ranks.results([0]) == ["RankDiedError"]
+
+
+def does_not_fit(source):
+    with bpcm.init() as comm:
+        if comm.rank:
+            return failure_of(lambda: comm.send(np.ones(LARGE), 0, -4))["text"]
+        return failure_of(lambda: comm.recv(np.ones(3, np.int32), source, -4))["text"]
+
+
+@pytest.mark.parametrize("source", [1, None])
+def test_a_receive_that_does_not_fit_shows_both_sides(source):
+    for text in run(does_not_fit, "ab", source):
+        assert "rank 0 on a called message of 3 int32 from rank 1 to rank 0 with tag -4" in text
+        assert f"rank 1 on b called message of {LARGE} float64" in text
+
+
+def tags_and_groups_keep_apart():
+    with bpcm.init(timeout=20) as comm:
+        tags = [0, 1, -1, 2**31, 2**63 - 1, -(2**63), 2**64, 2**64 + 1, np.int16(5)]
+        ways = [(group, tag) for group in (comm, comm.subgroup([0, 1])) for tag in tags]
+        for number, (group, tag) in enumerate(ways):
+            group.send(np.array([number]), 1 - comm.rank, tag)
+        for number, (group, tag) in reversed([*enumerate(ways)]):
+            group.recv(x := np.empty(1, int), None if number % 2 else 1 - comm.rank, tag)
+            assert x[0] == number
+
+
+def test_tags_and_communicators_keep_messages_apart():
+    run(tags_and_groups_keep_apart, 2)
