@@ -4,25 +4,26 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from bpcm.arguments import checked_timeout, require_writable
-from bpcm.buffers import as_buffer, dtype_name, numpy_dtype
+from bpcm.arguments import checked_timeout
+from bpcm.buffers import as_buffer, dtype_name, numpy_dtype, region_of
 from bpcm.config import Config, read_rules
 from bpcm.engine.streams import Retention
-from bpcm.engine.work import JointWork
+from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
+from bpcm.job.alltoallv import AllToAllV
 from bpcm.job.devices import WAY_NAMES
 from bpcm.job.group import Group, Request
 from bpcm.job.ids import stream_id, tag_word
 from bpcm.job.messages import Messages
 from bpcm.job.ordering import Access
-from bpcm.job.scope import Purpose, Scope
-from bpcm.job.submitter import WAITED_FOR, Submitter
+from bpcm.job.scope import Scope
+from bpcm.job.submitter import Submitter
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.tuning.choice import load_algorithms
@@ -100,7 +101,7 @@ class Communicator:
             return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
         earlier = self._ordering.unfinished(self._submitter.stream)
         # Another rank may call its alltoallv after this barrier, so that is waited for last.
-        others = self._ordering.unfinished(self._alltoallv_label)
+        others = self._ordering.unfinished(self._alltoallv.context)
         work = self._in_place("barrier", _NOTHING, "sum", 0, True, async_op, 0, earlier)
         return JointWork([work, *others]) if async_op else JointWork(others).wait()
 
@@ -126,28 +127,7 @@ class Communicator:
 
     def alltoallv(self, outs: Sequence[Any], xs: Sequence[Any], *, async_op: bool = False) -> Any:
         """Rank r's `outs[s]` becomes rank s's `xs[r]`. Each pair has its own size, or None."""
-        self._job.require_open()
-        if not len(outs) == len(xs) == self.size:
-            raise ArgumentError(
-                f"alltoallv needs {self.size} arrays each way, not {len(outs)} and {len(xs)}"
-            )
-        for x, out in zip(xs, outs, strict=True):  # refuse now, or peers would get only some
-            require_writable("alltoallv", out is None or as_buffer(out)[3])
-            if x is not None:
-                as_buffer(x)
-        parts, me, manner = [], self.rank, True if async_op else WAITED_FOR
-        if xs[me] is not None or outs[me] is not None:
-            parts.append(self._alone.allgather(outs[me], xs[me], async_op=manner))
-        for distance in range(1, self.size):
-            source, target = (me - distance) % self.size, (me + distance) % self.size
-            if outs[source] is not None:
-                parts.append(self._alltoallv_messages.receive(outs[source], source, 0, manner))
-            if xs[target] is not None:
-                parts.append(self._alltoallv_messages.send(xs[target], target, 0, manner))
-        work = JointWork(parts)
-        if async_op:
-            return self._ordering.start(Access(label=self._alltoallv_label), lambda: work)
-        return work.wait()
+        return self._alltoallv(outs, xs, async_op)
 
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Above 64 KiB this waits for the receiver. Messages with one tag arrive in order."""
@@ -281,8 +261,8 @@ class Communicator:
         finish_work = kind is None or kind is SystemExit
         if self._owns_job:
             self._job.close(finish_work)
-        elif finish_work and not self._job.ended:
-            for label in (self._submitter.stream, self._alltoallv_label):
+        elif finish_work and self._ordering.pending and not self._job.ended:
+            for label in (self._submitter.stream, self._alltoallv.context):
                 for work in self._ordering.unfinished(label):
                     work.settle()
 
@@ -291,16 +271,21 @@ class Communicator:
         """For BPCM's own hook and commands."""
         return self._submitter.tuner
 
-    @functools.cached_property
-    def _alone(self) -> "Communicator":
-        alone = Group(self._job, self._group.devices, [self._job.rank])
-        return Communicator(alone, stream_id(self._identity, "alone"), None, Retention.NOT)
+    def locally(
+        self, action: Callable[[], None], reads: Sequence[Any], writes: Sequence[Any], later: bool
+    ) -> Work | None:
+        """For BPCM's own backend: a copy that is part of a collective, and takes its turn too."""
+        if not self._ordering.pending:
+            action()
+            return None
+        regions = ([region_of(as_buffer(x)) for x in arrays] for arrays in (reads, writes))
+        access = Access(next(regions), next(regions), None, self._submitter.stream)
+        if later:
+            return self._ordering.start(access, action)
+        self._ordering.wait_for_turn(access)
+        action()
+        return None
 
     @functools.cached_property
-    def _alltoallv_messages(self) -> Messages:
-        context = stream_id(self._identity, "alltoallv")
-        return Messages(self._group, context, self._timeout, Purpose.ALLTOALLV)
-
-    @property
-    def _alltoallv_label(self) -> object:
-        return self._identity, Purpose.ALLTOALLV
+    def _alltoallv(self) -> AllToAllV:
+        return AllToAllV(self._group, self._identity, self._timeout)

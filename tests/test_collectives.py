@@ -74,6 +74,11 @@ def overlapping_and_strided():
         comm.reduce_scatter(blocks[0], blocks, async_op=True).wait()
         np.testing.assert_array_equal(blocks[0], ramp_sum(n, count) * (me + 1))
 
+        blocks[:] = [ramp(me * n + r, count) for r in range(n)]
+        comm.alltoallv(blocks[::-1], blocks)
+        comm.alltoallv(blocks, blocks[::-1], async_op=True).wait()
+        np.testing.assert_array_equal(blocks, [ramp(me * n + r, count) for r in range(n)])
+
         columns = np.zeros((n, 2))
         comm.allgather(columns[:, 1], np.full((1, 2), me + 1.0)[:, 0])
         assert columns.tolist() == [[0, r + 1] for r in range(n)]

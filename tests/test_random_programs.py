@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from testbed.mutation import run_mutated
 from tests.random_programs.generator import generate
 from tests.random_programs.launch import interface_named, run_programs
 from tests.random_programs.program import FEATURES, Start
@@ -33,3 +34,30 @@ def test_a_few_programs_make_every_call_both_blocking_and_not(name):
             seen |= {(str(start.step.form), start.manner == "blocking") for start in starts}
     forms = [*map(str, interface.FORMS), "barrier", "messages", "race"]
     assert seen == {(form, blocks) for form in forms for blocks in (False, True)}
+
+
+#: The file, a safeguard, what takes its place, and the features that show its absence.
+MUTANTS = {
+    "barriers": (
+        "bpcm/communicator.py",
+        "if not self._ordering.pending:\n            return self._in_place(",
+        "if True:\n            return self._in_place(",
+        ["barriers"],
+    ),
+    "temporaries": (
+        "bpcm/buffers.py",
+        "return buffer[5].region if buffer[5] else (",
+        "return (",
+        ["overlap", "aliasing"],
+    ),
+}
+
+
+@pytest.mark.parametrize("interface", ["numpy", "torch"])
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_the_programs_fail_without_a_safeguard(mutant, interface):
+    *change, features = MUTANTS[mutant]
+    command = "-m", "tests.random_programs", interface, "2", "--count", "12", "--only", *features
+    done = run_mutated(*change, *command)
+    assert done.returncode == 1
+    assert "elements are wrong" in done.stdout

@@ -6,8 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from bpcm.engine import driver
@@ -15,7 +14,7 @@ from bpcm.engine.doorway import doorway
 from bpcm.engine.driver import NO_MEMORY, Request
 from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream, Transfer
 from bpcm.engine.streams import Streams
-from bpcm.engine.work import EngineWork, Timing, timing_of
+from bpcm.engine.work import EngineWork, Timing, Work, timing_of
 from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
@@ -127,16 +126,15 @@ class Runner:
             raise self.error()
         return timing
 
-    @contextmanager
-    def interrupting(self, keep: object) -> Iterator[None]:
-        """For the wait of a blocking call that is made of asynchronous operations."""
+    def wait_as_blocking(self, work: Work, keep: object) -> Any:
+        """For a blocking call that is made of asynchronous operations."""
         try:
-            yield
-        except BpcmError:
-            raise
+            work.settle()
         except BaseException:
-            self._abandon(keep)
+            self._abandon((work, keep))
             raise
+        self.reap()
+        return work.wait()
 
     def _abandon(self, keep: object) -> None:
         """After Ctrl-C the caller gets its arrays back, so the engine must be done with them."""

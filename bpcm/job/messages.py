@@ -1,11 +1,12 @@
 """A communicator's sends and receives. The engine matches them (`bpcm.engine.messages`)."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from bpcm.arguments import require_writable
 from bpcm.buffers import Buffer, as_buffer, region_of
-from bpcm.engine.layout import Call, Role, Stream
+from bpcm.engine.layout import Call, Role, Stream, Transfer
 from bpcm.engine.streams import Retention
 from bpcm.engine.work import JointWork, Work
 from bpcm.job.fingerprint import fingerprint
@@ -50,16 +51,17 @@ class Messages:
 
         access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
         work = self._job.ordering.start(access, launch)
-        if async_op:
-            return work
-        with self._job.runner.interrupting((work, buffer)):
-            return work.wait()
+        return work if async_op else self._job.runner.wait_as_blocking(work, buffer)
 
-    def _receive_probed(self, transfer: Any, buffer: Buffer, tag: int) -> Work:
-        sender = self._group.ranks.index(transfer.peer.rank)
-        (route, pair), (_, nbytes, dtype, *_, gpu) = self._route(sender, True), buffer
+    def prepare(self, buffer: Buffer, peer: int, receives: bool) -> Callable[..., Work]:
+        """Gives `Submitter.launch`, to be called with its arguments from `async_op` on."""
+        (route, pair), (_, nbytes, dtype, *_, gpu) = self._route(peer, receives), buffer
         call = pair.call("message", nbytes, dtype, "sum", 0, gpu and gpu[0])
-        work = route.launch(call, buffer, buffer, True, True, tag, None, transfer.address)
+        return functools.partial(route.launch, call, buffer, buffer, receives)
+
+    def _receive_probed(self, transfer: Transfer, buffer: Buffer, tag: int) -> Work:
+        sender = self._group.ranks.index(transfer.peer.rank)
+        work = self.prepare(buffer, sender, True)(True, tag, transfer=transfer.address)
         return JointWork([work], lambda: sender)
 
     def _open_route(self, rank: int, receives: bool) -> tuple[Submitter, Group]:

@@ -1,0 +1,94 @@
+"""An all-to-all with a size for each pair, as one send and one receive for each peer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from bpcm.arguments import require_alike, require_writable
+from bpcm.buffers import Buffer, as_buffer, region_of
+from bpcm.engine.streams import Retention
+from bpcm.engine.work import JointWork, Work
+from bpcm.errors import ArgumentError
+from bpcm.job.group import Group
+from bpcm.job.ids import stream_id
+from bpcm.job.messages import Messages
+from bpcm.job.ordering import Access
+from bpcm.job.scope import Purpose
+from bpcm.job.submitter import WAITED_FOR, Submitter
+from bpcm.regions import Region, RegionIndex
+
+
+class AllToAllV:
+    def __init__(self, group: Group, identity: int, timeout: float | None) -> None:
+        self._group, self._job = group, group.job
+        #: Its operations' queue and label in the job's ordering.
+        self.context = stream_id(identity, "alltoallv")
+        self.messages = Messages(group, self.context, timeout, Purpose.ALLTOALLV)
+        self._alone = Group(self._job, group.devices, [self._job.rank])
+        stream = self._job.runner.streams.open(self.context, 1, Retention.NOT)
+        self._own_copy = Submitter(self._alone, stream)
+
+    def __call__(self, outs: Sequence[Any], xs: Sequence[Any], async_op: bool) -> Work | None:
+        self._job.require_open()
+        me, size = self._group.rank, self._group.size
+        if not len(outs) == len(xs) == size:
+            raise ArgumentError(
+                f"alltoallv needs {size} arrays each way, not {len(outs)} and {len(xs)}"
+            )
+        # All is checked before anything starts, or peers would get only some of it.
+        has_own = xs[me] is not None or outs[me] is not None
+        sources, targets = (
+            {r: as_buffer(x) for r, x in enumerate(side) if x is not None or (r == me and has_own)}
+            for side in (xs, outs)
+        )
+        for target in targets.values():
+            require_writable("alltoallv", target[3])
+        reads = {rank: region_of(source) for rank, source in sources.items()}
+        writes = {rank: region_of(target) for rank, target in targets.items()}
+        for rank in _overwritten(reads, writes, me):
+            sources[rank] = as_buffer(xs[rank], copied=True)
+
+        # Each fills its temporary as it starts, so all that read start before any that writes.
+        ring, prepare = (
+            [(me + distance) % size for distance in range(1, size)],
+            self.messages.prepare,
+        )
+        parts = [prepare(sources[rank], rank, False) for rank in ring if rank in sources]
+        parts += [self._prepare_own(sources[me], targets[me])] if has_own else []
+        parts += [prepare(targets[rank], rank, True) for rank in ring[::-1] if rank in targets]
+
+        def launch() -> Work:
+            return JointWork([part(True if async_op else WAITED_FOR, 0) for part in parts])
+
+        access = Access([*reads.values()], [*writes.values()], self.context, self.context)
+        if async_op:
+            return self._job.ordering.start(access, launch)
+        if self._job.ordering.pending:
+            self._job.ordering.wait_for_turn(access)
+        self._job.runner.wait_as_blocking(launch(), parts)
+        return None
+
+    def _prepare_own(self, source: Buffer, target: Buffer) -> Any:
+        require_alike("alltoallv", source, target, 1, 1)
+        _, nbytes, dtype, *_, gpu = source
+        call = self._alone.call("allgather", nbytes, dtype, "sum", 0, gpu and gpu[0])
+        return functools.partial(self._own_copy.launch, call, source, target, True)
+
+
+def _overwritten(reads: dict[int, Region], writes: dict[int, Region], me: int) -> list[int]:
+    """The inputs that share bytes with an output. This rank's own may be the same bytes."""
+    if not (reads and writes) or any(
+        max(region[1] for region in a.values()) <= min(region[0] for region in b.values())
+        for a, b in ((reads, writes), (writes, reads))
+    ):
+        return []
+    index = RegionIndex[int]()
+    for rank, region in writes.items():
+        index.add(region, rank)
+    is_dense = me in reads and reads[me][2] is None and writes[me][2] is None
+    in_place = [(me, me)] * (is_dense and reads[me] == writes[me])
+    return [
+        rank
+        for rank, region in reads.items()
+        if any((rank, entry[3]) not in in_place for entry in index.overlapping(region))
+    ]
