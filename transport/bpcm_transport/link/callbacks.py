@@ -49,9 +49,9 @@ class Slot(Struct):
 
 def connect(address: int, remote: int) -> int:
     rail, peer = view(LinkRail, address), view(Address, remote)
-    channel = channel_to(rail, peer.port)
+    channel = channel_to(rail, peer.port) or _new_channel(rail, peer)
     if not channel:
-        channel = _new_channel(rail, peer)
+        return 0
     channel.epoch, channel.is_open = channel.epoch + 1, True
     channel.acknowledged = channel.numbered = channel.messages = channel.order = FIRST_NUMBER
     channel.frame_bytes = min(SMALLEST_FRAME, channel.largest_frame)
@@ -85,6 +85,8 @@ def send(
         return Sent.BROKEN.value
     borrowed = nbytes > COPY_UP_TO
     message = view(Outgoing, malloc(size_of(Outgoing) + head_bytes + (0 if borrowed else nbytes)))
+    if not message:  # The lane reconnects, and sends the packet again.
+        return Sent.BROKEN.value
     message.next = view(Outgoing, 0)
     message.number = channel.messages
     message.cut = 0
@@ -160,6 +162,8 @@ def free_channels(address: int) -> int:
 def _new_channel(rail: LinkRail, peer: Address) -> Channel:
     nbytes = size_of(Channel) + WINDOW * (size_of(Frame) + 2 * WORD)
     channel = view(Channel, malloc(nbytes))
+    if not channel:
+        return channel
     zero_bytes(channel.address, nbytes)
     channel.arrived = words(channel.address + size_of(Channel))
     channel.incoming = words(channel.arrived.address + WINDOW * WORD)

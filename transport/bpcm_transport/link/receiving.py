@@ -26,7 +26,7 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc
-from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, UNCONNECTED
 
 ACK_EVERY = 32
 #: Those who have sent data in such a period share the ring.
@@ -42,13 +42,17 @@ def receive(rail: LinkRail, frame: int, nbytes: int, time: int) -> Channel:
     length = header.message_length_head_kind >> 32 & SHORT
     if FRAME_HEADER_BYTES + length > min(nbytes, LARGEST_FRAME):
         return nobody
-    channel = channel_to(rail, header.target_source >> 32 & LOW)
-    if not channel or header.target_source & LOW != rail.port:
+    if header.target_source & LOW != rail.port:
         return nobody
     if checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
         return nobody
 
     epoch, kind = header.epoch_echo_credit_largest & SHORT, header.message_length_head_kind >> 56
+    channel = channel_to(rail, header.target_source >> 32 & LOW)
+    if not channel:
+        if kind in (Kind.DATA, Kind.LAST_DATA):
+            _announce_caller(rail, header, length)
+        return nobody
     if (epoch - channel.their_epoch) & SHORT > SHORT // 2:
         return nobody
     if epoch != channel.their_epoch:
@@ -81,6 +85,18 @@ def start_receiving(channel: Channel, epoch: int) -> None:
     zero_bytes(channel.arrived.address, WINDOW * WORD)
     channel.their_epoch, channel.their_largest = epoch, 0
     channel.expected = channel.highest = channel.delivered = channel.their_order = FIRST_NUMBER
+
+
+@compiled
+def _announce_caller(rail: LinkRail, header: Header, length: int) -> None:
+    """Show the lane the head of a packet from a port without a channel, as that names the sender.
+
+    Nothing is kept or acknowledged. The peer sends the frame again once there is a channel.
+    """
+    head_bytes = header.message_length_head_kind >> 48 & BYTE
+    if header.offset_total & LOW == 0 and head_bytes <= length:
+        head = header.address + FRAME_HEADER_BYTES
+        invoke(rail.arrive, rail.network, head, head_bytes, 0, UNCONNECTED, 0)
 
 
 @compiled
@@ -145,6 +161,8 @@ def _place(channel: Channel, header: Header, length: int) -> bool:
     else:
         if not message:
             message = view(Incoming, malloc(size_of(Incoming) + GRAIN + total))
+            if not message:  # The frame is not acknowledged, so the peer sends it again.
+                return False
             message.start = message.address + size_of(Incoming)
             message.start += -(message.start + head_bytes) % GRAIN
             message.head_bytes, message.nbytes, message.missing = head_bytes, total, total

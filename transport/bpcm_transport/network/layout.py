@@ -17,6 +17,9 @@ WINDOW_BYTES = 8 * 1024 * 1024
 LARGEST_FRAGMENT = 256 * 1024
 #: In place of a size: the head of a packet came, but its payload could not be fetched.
 LOST = -1
+#: In place of a size: the rail cannot accept the packet before it has an endpoint to the sender.
+#: The head only says who is calling, and the rail will deliver the packet later.
+UNCONNECTED = -2
 
 
 class Sent(IntEnum):

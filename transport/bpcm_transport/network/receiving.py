@@ -10,6 +10,7 @@ from bpcm_transport.network.forecast import note_arrival, note_landing
 from bpcm_transport.network.layout import (
     FRAGMENT_HEAD_BYTES,
     LOST,
+    UNCONNECTED,
     WINDOW_FRAGMENTS,
     Ack,
     Early,
@@ -37,13 +38,13 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
         network.callers[packet.source] = True
         ring(network.callers_doorbell)
-    if not lane or not 0 <= packet.path < lane.path_count:
+    if not lane or nbytes == UNCONNECTED or not 0 <= packet.path < lane.path_count:
         return 0
 
     path, time = lane.paths[packet.path], now()
     list_for_tending(lane)
     if nbytes == LOST:
-        path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
+        _report_loss(network, path, time)
         return 0
     if packet.losses > path.their_losses:
         path.their_losses, path.broken = packet.losses, True
@@ -66,28 +67,40 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
             if not unpack(network.unpacked, packet.plain_bytes, payload, nbytes):
                 return 0
             payload, nbytes, loan = network.unpacked, packet.plain_bytes, 0
-        _take(lane, packet.number, head + size_of(Packet), payload, nbytes, view(Loan, loan))
+        header = head + size_of(Packet)
+        if not _take(lane, packet.number, header, payload, nbytes, view(Loan, loan)):
+            _report_loss(network, path, time)
     return 0
+
+
+@compiled
+def _report_loss(network: Network, path: Path, time: int) -> None:
+    """The sender will give the path up, and send again all that was not delivered from it."""
+    path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
 
 
 @compiled
 def _take(
     lane: StripedLane, number: int, header: int, payload: int, nbytes: int, loan: Loan
-) -> None:
+) -> bool:
+    """Deliver a fragment, keep it, or drop it as a duplicate. False if there is no memory."""
     place = number % WINDOW_FRAGMENTS
     if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.early[place]:
-        return
+        return True
     in_turn = number == lane.delivered
     if in_turn and invoke(lane.deliver, lane.receiver, header, payload, nbytes, loan.address):
         lane.delivered += 1
         deliver_early(lane)
-        return
+        return True
     early = view(Early, malloc(size_of(Early) + HEADER_BYTES + (0 if loan else nbytes)))
+    if not early:
+        return False
     move_bytes(early.address + size_of(Early), header, HEADER_BYTES)
     early.nbytes, early.loan = nbytes, loan
     early.payload = keep(early.address + size_of(Early) + HEADER_BYTES, payload, nbytes, loan)
     lane.early[place] = early.address
     lane.early_count += 1
+    return True
 
 
 @compiled

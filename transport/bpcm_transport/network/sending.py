@@ -35,6 +35,8 @@ from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
 COPY_UP_TO = 8192
 #: The same for a hurried one, on a rail that needs no registered memory.
 HURRIED_COPY_UP_TO = 64 * 1024
+#: Nothing signals that memory has become free, so a send that found none is tried again after this.
+MEMORY_RETRY = MILLISECOND
 UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
 #: In place of a fragment's number.
 ACKNOWLEDGEMENT, PADDING = -1, -2
@@ -58,7 +60,9 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
         return FULL
     fragment = fragment_at(lane, lane.sent)
     move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    _fill(lane, lane.paths[index], fragment, payload, nbytes)
+    if not _fill(lane, lane.paths[index], fragment, payload, nbytes):
+        resume_by(lane.network, time + MEMORY_RETRY)
+        return FULL
     in_bulk, nbytes = nbytes >= TIMED_FROM, fragment.plain_bytes or fragment.nbytes
     lane.sent += 1
     lane.undelivered_bytes += nbytes
@@ -73,20 +77,30 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
 
 
 @compiled
-def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbytes: int) -> None:
+def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbytes: int) -> bool:
+    """False if a small payload cannot be copied: it may lie on the caller's stack.
+
+    A larger one goes as it is when there is no memory to pack or copy it.
+    """
     room = fragment_bytes(lane, path, nbytes)
     fragment.payload, fragment.nbytes, fragment.plain_bytes = payload, room, 0
     fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
     nbytes = min(nbytes, LARGEST_FRAGMENT)
     if lane.from_device:
-        return
+        return True
     if nbytes > COPY_UP_TO and lane.network.skips_zeros and pays(lane, payload, nbytes):
         room = min(room, LARGEST_FRAGMENT - LARGEST_MAP)
-        fragment.payload, fragment.copied = malloc(room + LARGEST_MAP), True
-        fragment.nbytes, fragment.plain_bytes = pack(fragment.payload, room, payload, nbytes)
+        packed = malloc(room + LARGEST_MAP)
+        if packed:
+            fragment.payload, fragment.copied = packed, True
+            fragment.nbytes, fragment.plain_bytes = pack(packed, room, payload, nbytes)
     elif room <= COPY_UP_TO or (lane.hurried and path.rail.copies and nbytes <= HURRIED_COPY_UP_TO):
-        fragment.payload, fragment.copied = malloc(room), True
-        move_bytes(fragment.payload, payload, room)
+        copy = malloc(room)
+        if not copy:
+            return nbytes > COPY_UP_TO
+        fragment.payload, fragment.copied = copy, True
+        move_bytes(copy, payload, room)
+    return True
 
 
 @compiled

@@ -192,7 +192,7 @@ def on_fetched(request: int, status: int, nbytes: int, address: int) -> int:
             address,
         )
     else:
-        invoke(rail.arrive, rail.network, head, landing.head_bytes, 0, LOST, 0)
+        _report_loss(rail, head, landing.head_bytes)
     landing.holders -= 1
     _request_free(request)
     return 0
@@ -220,6 +220,9 @@ def _fetch(
     landing = landing or _first_free(rail.host_landings)
     if not landing:
         landing = view(Landing, malloc(LANDING_BYTES + GRAIN + LARGEST_FRAGMENT))
+        if not landing:  # UCX drops a message that is not fetched.
+            _report_loss(rail, head, head_bytes)
+            return
         landing.buffer = (landing.address + LANDING_BYTES + GRAIN) // GRAIN * GRAIN
         landing.on_device, landing.next, rail.host_landings = False, rail.host_landings, landing
     landing.rail, landing.holders, landing.head_bytes, landing.nbytes = rail, 1, head_bytes, nbytes
@@ -228,7 +231,12 @@ def _fetch(
     params = _params(stack_words(), fields, 0, rail.on_fetched, landing.address)
     if _am_fetch(rail.worker, data, landing.buffer, nbytes, params) < 0:
         landing.holders = 0
-        invoke(rail.arrive, rail.network, head, head_bytes, 0, LOST, 0)
+        _report_loss(rail, head, head_bytes)
+
+
+@compiled
+def _report_loss(rail: UcxRail, head: int, head_bytes: int) -> None:
+    invoke(rail.arrive, rail.network, head, head_bytes, 0, LOST, 0)
 
 
 @compiled
