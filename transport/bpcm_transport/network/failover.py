@@ -2,6 +2,10 @@
 
 Silence alone proves nothing, as the peer may be stopped or starved of CPU. A path has failed when
 it stays silent while the peer keeps answering elsewhere, or when its endpoint breaks.
+
+Each direction has its own endpoint, and only its sender can replace it. A rank that only receives
+would never find its own dead, as nothing acknowledges an acknowledgement. So the answer to a probe
+asks for an answer in turn.
 """
 
 from bpcm_transport.native.jit import compiled
@@ -11,6 +15,7 @@ from bpcm_transport.network.forecast import forget_some
 from bpcm_transport.network.layout import Ack, Path, StripedLane
 from bpcm_transport.network.sending import (
     ACKNOWLEDGEMENT,
+    PROBE,
     fragment_at,
     release,
     resend_orphans,
@@ -132,7 +137,7 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
         if not path.endpoint:
             path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)
             path.connected_at = time
-        transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
+        transmit(lane, index, PROBE, Ack.AWAITED, time)
         path.probe_interval = min(
             max(2 * path.probe_interval, FIRST_PROBE_INTERVAL), LONGEST_PROBE_INTERVAL
         )

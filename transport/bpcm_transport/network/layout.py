@@ -26,6 +26,7 @@ class Sent(IntEnum):
     BROKEN = 0  # the endpoint is of no more use
     COPIED = 1
     BORROWED = 2  # the payload may be read until the packet has landed
+    FETCHED = 3  # the same, but later packets may land first, unless they are fetched too
 
 
 class Ack(IntEnum):
@@ -50,7 +51,8 @@ class Rail(Struct):
     poll: int
     #: callback (rail) -> nanoseconds for which it needs no poll, unless its descriptor is readable.
     arm: int
-    #: callback (network, head, head bytes, payload, payload bytes, loan)
+    #: callback (network, head, head bytes, payload, payload bytes, loan). A payload comes on loan
+    #: exactly if it was fetched.
     arrive: int
     network: int
     bit: int
@@ -92,6 +94,8 @@ class Packet(Struct):
     #: `offset` of the last packet that came the other way on this path, and when it came.
     landed: int
     landed_at: int
+    #: `offset` of the last such packet whose payload was fetched.
+    fetched: int
     #: The least time that a packet has taken the other way, plus the clocks' difference.
     skew: int
     #: How many payloads it has lost. A rise tells the sender to give the path up.
@@ -140,6 +144,9 @@ class Path(Struct):
     up: Atomic
     sent: int
     landed: int
+    #: Like `landed` and `received`, but of packets whose payload was fetched.
+    fetched: int
+    received_by_fetch: int
     #: `sent` as of the last packet whose acknowledgement is awaited.
     awaited: int
     forecast: Inline[Forecast]
@@ -149,6 +156,8 @@ class Path(Struct):
     stopwatch: Inline[Stopwatch]
     #: When what has come in must be acknowledged; 0 if nothing is owed.
     ack_at: int
+    #: The peer has probed it, perhaps because our answers are lost. So the next asks for one too.
+    probed: int
     payload_bytes_sent: int
 
     #: Since when packets have been out with no word of them.
@@ -176,9 +185,10 @@ class Fragment(Struct):
     on_device: int
     #: The path that it was last given to; -1 if that has failed.
     path: int
-    #: The path's `sent` just after, and whether it borrowed the payload.
+    #: The path's `sent` just after, and whether the rail borrowed the payload or has it fetched.
     sent_until: int
     borrowed: int
+    fetched: int
     resent: int
 
 

@@ -19,7 +19,7 @@ from bpcm_transport.network.layout import (
     Path,
     StripedLane,
 )
-from bpcm_transport.network.sending import list_for_tending, release
+from bpcm_transport.network.sending import PROBE, list_for_tending, release
 from bpcm_transport.network.zeros import unpack
 
 #: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
@@ -50,6 +50,9 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         path.their_losses, path.broken = packet.losses, True
     note_arrival(path.stopwatch, packet, nbytes, time)
     path.received = max(path.received, packet.offset)
+    if loan:
+        path.received_by_fetch = max(path.received_by_fetch, packet.offset)
+    path.fetched = max(path.fetched, packet.fetched)
     if path.landed < packet.landed <= path.sent:
         note_landing(path, packet)
         note_answer(lane, path, time)
@@ -58,6 +61,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     release(lane)
     if packet.ack != Ack.LATER:
         path.ack_at = time
+        path.probed |= packet.number == PROBE
     if packet.ack == Ack.AWAITED:
         lane.awaited = max(lane.awaited, packet.number + 1)
     network.must_poll |= packet.ack == Ack.AWAITED or lane.delivered < lane.awaited
@@ -114,10 +118,7 @@ def deliver_early(lane: StripedLane) -> bool:
             lane.deliver, lane.receiver, header, early.payload, early.nbytes, loan.address
         ):
             break
-        give_back(loan)
-        free(early.address)
-        lane.early[lane.delivered % WINDOW_FRAGMENTS] = 0
-        lane.early_count -= 1
+        _forget(lane, lane.delivered % WINDOW_FRAGMENTS)
         lane.delivered += 1
     if lane.delivered == before:
         return False
@@ -127,6 +128,21 @@ def deliver_early(lane: StripedLane) -> bool:
             _owe_ack(lane.paths[index], 1)
             break
     return True
+
+
+@compiled
+def drop_early(lane: StripedLane) -> None:
+    for place in range(WINDOW_FRAGMENTS):
+        if lane.early[place]:
+            _forget(lane, place)
+
+
+@compiled
+def _forget(lane: StripedLane, place: int) -> None:
+    give_back(view(Early, lane.early[place]).loan)
+    free(lane.early[place])
+    lane.early[place] = 0
+    lane.early_count -= 1
 
 
 @compiled

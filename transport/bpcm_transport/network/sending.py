@@ -38,8 +38,8 @@ HURRIED_COPY_UP_TO = 64 * 1024
 #: Nothing signals that memory has become free, so a send that found none is tried again after this.
 MEMORY_RETRY = MILLISECOND
 UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
-#: In place of a fragment's number.
-ACKNOWLEDGEMENT, PADDING = -1, -2
+#: In place of a fragment's number. A probe is an acknowledgement on a path that is down.
+ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 
 
 def send(address: int, header: int, payload: int, nbytes: int) -> int:
@@ -138,6 +138,7 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
     packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
     packet.offset, packet.sent_at = path.sent, time
     packet.delivered, packet.landed = lane.delivered, path.received
+    packet.fetched = path.received_by_fetch
     watch = path.stopwatch
     packet.losses, packet.skew = path.losses, watch.skew
     packet.landed_at = watch.last_arrival - watch.skew
@@ -153,8 +154,9 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
         )
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
-        fragment.path = index
-        fragment.sent_until, fragment.borrowed = path.sent, outcome == Sent.BORROWED
+        fragment.path, fragment.sent_until = index, path.sent
+        fragment.fetched = outcome == Sent.FETCHED
+        fragment.borrowed = fragment.fetched or outcome == Sent.BORROWED
     list_for_tending(lane)
 
 
@@ -178,7 +180,8 @@ def release(lane: StripedLane) -> None:
         # A second copy may still be waiting to be read, though the first has got through.
         if fragment.path >= 0 and fragment.borrowed:
             path = lane.paths[fragment.path]
-            if (fragment.resent or path.rail.sends_again) and path.landed < fragment.sent_until:
+            read_until = path.fetched if fragment.fetched else path.landed
+            if (fragment.resent or path.rail.sends_again) and read_until < fragment.sent_until:
                 return
         if fragment.copied:
             free(fragment.payload)

@@ -3,11 +3,11 @@
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import compare_and_swap, invoke
 from bpcm_transport.native.structs import view
-from bpcm_transport.native.system import FOREVER, MICROSECOND, free, now
+from bpcm_transport.native.system import FOREVER, MICROSECOND, now
 from bpcm_transport.network.failover import disconnect, watch_paths
 from bpcm_transport.network.hedging import hedge
-from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Rail, StripedLane
-from bpcm_transport.network.receiving import deliver_early
+from bpcm_transport.network.layout import Ack, Network, Rail, StripedLane
+from bpcm_transport.network.receiving import deliver_early, drop_early
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, list_for_tending, release, transmit
 
 #: While packets keep coming, lanes are tended only this often, so acknowledgements cover several.
@@ -74,8 +74,7 @@ def abort(address: int) -> int:
                 disconnect(lane, index)
             lane.acknowledged = lane.sent
             release(lane)
-            for place in range(WINDOW_FRAGMENTS):
-                free(lane.early[place])
+            drop_early(lane)
     network.listed = view(StripedLane, 0)
     return 0
 
@@ -96,8 +95,8 @@ def _tend_listed(network: Network) -> bool:
         for index in range(lane.path_count):
             path = lane.paths[index]
             if path.ack_at and time >= path.ack_at:
-                ack = Ack.LATER if path.up or path.rest else Ack.AWAITED
-                transmit(lane, index, ACKNOWLEDGEMENT, ack, time)
+                asks, path.probed = path.probed if path.up else not path.rest, False
+                transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED if asks else Ack.LATER, time)
             due = time if path.broken else min(due, path.ack_at or due)
         moved |= lane.released != released
         lane.listed = False

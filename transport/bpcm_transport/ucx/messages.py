@@ -135,7 +135,8 @@ def send(
         stack_words(), 0 if on_device else _FIELD_MEMORY_TYPE, flags, rail.on_sent, address
     )
     message_id = FROM_DEVICE if on_device else FROM_HOST
-    return _outcome(rail, _am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
+    sent = _outcome(rail, _am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
+    return Sent.FETCHED.value if fetched and sent == Sent.BORROWED else sent
 
 
 def poll(address: int) -> int:
