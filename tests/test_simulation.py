@@ -58,7 +58,21 @@ SAFEGUARDS = {
         "pass",
         "MESSAGE_NEVER_DELIVERED|TICKET_NEVER_RELEASED|PATH_NEVER_RECOVERED",
     ),
+    "giving loans back on abort": (
+        "receiving.py",
+        "if lane.early[place]:\n            _forget(lane, place)",
+        "free(lane.early[place])",
+        "LOAN_LEAKED",
+    ),
+    "reconnecting while idle": (
+        "failover.py",
+        "wants_word |= _is_stale(path, time) and lane.heard_at <= path.connected_at",
+        "pass",
+        "PATH_NEVER_RECOVERED",
+    ),
 }
+#: The safeguards that none of the first SEEDS needs, each with a seed that does.
+RARE_SEEDS = {"reconnecting while idle": 40438}
 
 
 def simulate(first, count):
@@ -75,6 +89,11 @@ def test_every_byte_is_delivered_once_and_in_order_through_every_fault():
     assert min(totals["resends"], totals["duplicate_arrivals"], totals["failovers"]) > SEEDS
 
 
+@pytest.mark.parametrize("seed", RARE_SEEDS.values())
+def test_a_seed_that_found_a_rare_fault(seed):
+    assert simulate(seed, 1)["failovers"]
+
+
 def test_a_seed_replays_alone_as_it_ran_among_others():
     together, before, alone = simulate(0, 40), simulate(0, 39), simulate(39, 1)
     assert alone["trace"]
@@ -86,8 +105,9 @@ def test_a_seed_replays_alone_as_it_ran_among_others():
 def test_it_fails_without(safeguard):
     file, old, new, violations = SAFEGUARDS[safeguard]
     file = f"transport/bpcm_transport/network/{file}"
-    # A few seeds find each, so nearly all the time goes into compiling.
-    done = run_mutated(file, old, new, *SIMULATE, "0", str(SEEDS), env={"NUMBA_OPT": "0"})
+    seeds = str(RARE_SEEDS.get(safeguard, 0)), str(SEEDS)
+    # It stops at the first seed that fails, so most of the time goes into compiling.
+    done = run_mutated(file, old, new, *SIMULATE, *seeds, env={"NUMBA_OPT": "0"})
     assert done.returncode == 1, done.stdout
     assert re.search(f"^({violations}) at ", done.stdout, re.MULTILINE), done.stdout
     assert re.search(r"Seed (\d+) failed. Replay it: python -m tests.simulation \1\n", done.stdout)

@@ -57,6 +57,8 @@ def watch_paths(lane: StripedLane, time: int) -> int:
             _fail(lane, index, time)
         if not path.up:
             due = min(due, _probe(lane, index, time))
+            # Or an idle lane would never get the sign of life that a new connection waits for.
+            wants_word |= _is_stale(path, time) and lane.heard_at <= path.connected_at
         any_up |= path.up != 0
         wants_word |= path.up != 0 and path.sent > path.landed
     if lane.has_orphans:
@@ -130,9 +132,7 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
         disconnect(lane, index)
     if time >= path.next_probe_at:
         # A peer that has never answered may just not need us yet; its kernel has accepted.
-        present_at = max(lane.heard_at, lane.vouched_at)
-        resting = time < path.failed_at + path.rest
-        if present_at > path.connected_at and time - path.connected_at > RECONNECT and not resting:
+        if max(lane.heard_at, lane.vouched_at) > path.connected_at and _is_stale(path, time):
             disconnect(lane, index)
         if not path.endpoint:
             path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)
@@ -143,3 +143,9 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
         )
         path.next_probe_at = time + path.probe_interval
     return path.next_probe_at
+
+
+@compiled
+def _is_stale(path: Path, time: int) -> bool:
+    """Whether a path that is down has had long enough to answer through its present endpoint."""
+    return time - path.connected_at > RECONNECT and time >= path.failed_at + path.rest
