@@ -10,6 +10,7 @@ from bpcm_transport.network.forecast import note_arrival, note_landing
 from bpcm_transport.network.layout import (
     FRAGMENT_HEAD_BYTES,
     LOST,
+    UNCONNECTED,
     WINDOW_FRAGMENTS,
     Ack,
     Early,
@@ -18,7 +19,7 @@ from bpcm_transport.network.layout import (
     Path,
     StripedLane,
 )
-from bpcm_transport.network.sending import list_for_tending, release
+from bpcm_transport.network.sending import PROBE, list_for_tending, release
 from bpcm_transport.network.zeros import unpack
 
 #: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
@@ -37,18 +38,21 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
         network.callers[packet.source] = True
         ring(network.callers_doorbell)
-    if not lane or not 0 <= packet.path < lane.path_count:
+    if not lane or nbytes == UNCONNECTED or not 0 <= packet.path < lane.path_count:
         return 0
 
     path, time = lane.paths[packet.path], now()
     list_for_tending(lane)
     if nbytes == LOST:
-        path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
+        _report_loss(network, path, time)
         return 0
     if packet.losses > path.their_losses:
         path.their_losses, path.broken = packet.losses, True
     note_arrival(path.stopwatch, packet, nbytes, time)
     path.received = max(path.received, packet.offset)
+    if loan:
+        path.received_by_fetch = max(path.received_by_fetch, packet.offset)
+    path.fetched = max(path.fetched, packet.fetched)
     if path.landed < packet.landed <= path.sent:
         note_landing(path, packet)
         note_answer(lane, path, time)
@@ -57,6 +61,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     release(lane)
     if packet.ack != Ack.LATER:
         path.ack_at = time
+        path.probed |= packet.number == PROBE
     if packet.ack == Ack.AWAITED:
         lane.awaited = max(lane.awaited, packet.number + 1)
     network.must_poll |= packet.ack == Ack.AWAITED or lane.delivered < lane.awaited
@@ -66,28 +71,40 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
             if not unpack(network.unpacked, packet.plain_bytes, payload, nbytes):
                 return 0
             payload, nbytes, loan = network.unpacked, packet.plain_bytes, 0
-        _take(lane, packet.number, head + size_of(Packet), payload, nbytes, view(Loan, loan))
+        header = head + size_of(Packet)
+        if not _take(lane, packet.number, header, payload, nbytes, view(Loan, loan)):
+            _report_loss(network, path, time)
     return 0
+
+
+@compiled
+def _report_loss(network: Network, path: Path, time: int) -> None:
+    """The sender will give the path up, and send again all that was not delivered from it."""
+    path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
 
 
 @compiled
 def _take(
     lane: StripedLane, number: int, header: int, payload: int, nbytes: int, loan: Loan
-) -> None:
+) -> bool:
+    """Deliver a fragment, keep it, or drop it as a duplicate. False if there is no memory."""
     place = number % WINDOW_FRAGMENTS
     if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.early[place]:
-        return
+        return True
     in_turn = number == lane.delivered
     if in_turn and invoke(lane.deliver, lane.receiver, header, payload, nbytes, loan.address):
         lane.delivered += 1
         deliver_early(lane)
-        return
+        return True
     early = view(Early, malloc(size_of(Early) + HEADER_BYTES + (0 if loan else nbytes)))
+    if not early:
+        return False
     move_bytes(early.address + size_of(Early), header, HEADER_BYTES)
     early.nbytes, early.loan = nbytes, loan
     early.payload = keep(early.address + size_of(Early) + HEADER_BYTES, payload, nbytes, loan)
     lane.early[place] = early.address
     lane.early_count += 1
+    return True
 
 
 @compiled
@@ -101,10 +118,7 @@ def deliver_early(lane: StripedLane) -> bool:
             lane.deliver, lane.receiver, header, early.payload, early.nbytes, loan.address
         ):
             break
-        give_back(loan)
-        free(early.address)
-        lane.early[lane.delivered % WINDOW_FRAGMENTS] = 0
-        lane.early_count -= 1
+        _forget(lane, lane.delivered % WINDOW_FRAGMENTS)
         lane.delivered += 1
     if lane.delivered == before:
         return False
@@ -114,6 +128,21 @@ def deliver_early(lane: StripedLane) -> bool:
             _owe_ack(lane.paths[index], 1)
             break
     return True
+
+
+@compiled
+def drop_early(lane: StripedLane) -> None:
+    for place in range(WINDOW_FRAGMENTS):
+        if lane.early[place]:
+            _forget(lane, place)
+
+
+@compiled
+def _forget(lane: StripedLane, place: int) -> None:
+    give_back(view(Early, lane.early[place]).loan)
+    free(lane.early[place])
+    lane.early[place] = 0
+    lane.early_count -= 1
 
 
 @compiled
