@@ -21,17 +21,18 @@ def first_calls_form_a_ring():
     with bpcm.init(timeout=20) as comm:
         comm.send(np.array([comm.rank]), (comm.rank + 1) % comm.size)
         comm.recv(x := np.empty(1, int), (comm.rank - 1) % comm.size)
-        return int(x[0])
+        return int(x[0]), sorted({path.rail for path in comm.paths()})
 
 
 def test_a_rank_accepts_a_peer_that_it_has_not_needed():
-    assert run(first_calls_form_a_ring, "abc") == [2, 0, 1]
+    assert run(first_calls_form_a_ring, "abc") == [[r, ["lo"]] for r in (2, 0, 1)]
 
 
 @pytest.mark.parametrize("bare", [[], [0]], ids=["tcp", "ethernet"])
 def test_a_host_accepts_a_peer_that_it_has_not_needed(cluster, bare):
     hosts = cluster(3, [None], bare=bare).hosts
-    assert run(first_calls_form_a_ring, hosts, env={"BPCM_RAILS": "rail0"}) == [2, 0, 1]
+    results = run(first_calls_form_a_ring, hosts, env={"BPCM_RAILS": "rail0"})
+    assert results == [[r, ["rail0"]] for r in (2, 0, 1)]
 
 
 def wildcards_in_order(count):

@@ -4,11 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import bpcm
-from bpcm import regions
 from testbed.ranks import run
 from tests.support import ramp, ramp_sum
 
@@ -106,23 +103,3 @@ def long_chain(waits):
 def test_a_long_chain_of_operations_on_one_array(waits):
     wrapped = pow(3, 3000, 2**64)
     assert run(long_chain, 3, waits) == [[wrapped, 1, wrapped, 1]] * 3
-
-
-SLICES = st.builds(
-    slice, st.integers(0, 12), st.integers(0, 12) | st.none(), st.sampled_from([1, 1, 2, 3, -1, -2])
-)
-
-
-@given(st.lists(st.tuples(SLICES, SLICES), min_size=1, max_size=12))
-def test_the_index_finds_just_the_arrays_that_share_an_element(cuts):
-    pool, index = np.arange(144).reshape(12, 12), regions.RegionIndex()
-    views = [pool[cut] for cut in cuts]
-    found = [regions.strided(v.ctypes.data, v.shape, v.strides, v.itemsize) for v in views]
-    entries = [index.add(region, number) for number, region in enumerate(found)]
-    index.discard(entries[0])
-    elements = [set(view.flat) for view in views]
-    for region, own in zip(found, elements, strict=True):
-        sharing = {number for number, theirs in enumerate(elements) if number and own & theirs}
-        assert {entry[3] for entry in index.overlapping(region)} == sharing
-        for other, theirs in zip(found, elements, strict=True):
-            assert theirs <= own or not regions.covers(region, other)

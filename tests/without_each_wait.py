@@ -1,13 +1,8 @@
 """Takes each of the GPU code's waits out in turn, and demands that a test then fails."""
 
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-from testbed.ranks import ROOT
+from testbed.mutation import run_mutated
 
 #: The file, the wait, what takes its place, and the tests to try.
 WAITS = {
@@ -28,20 +23,9 @@ WAITS = {
 
 
 def is_noticed(file, wait, replacement, tests):
-    with tempfile.TemporaryDirectory() as folder:
-        tree = shutil.copytree(ROOT, f"{folder}/tree", ignore=shutil.ignore_patterns(".*"))
-        source = Path(tree, "bpcm", file)
-        assert source.read_text().count(wait) == 1, wait
-        source.write_text(source.read_text().replace(wait, replacement))
-        command = [sys.executable, "-m", "pytest", "-x", "tests/test_gpu_ordering.py", "-k", tests]
-        variables = os.environ | {
-            "BPCM_CACHE_DIR": folder,
-            "TESTBED_WITHOUT_TORCH": "1",
-            "PYTHONPATH": "",
-        }
-        done = subprocess.run(command, cwd=tree, env=variables, capture_output=True, text=True)
-        assert "numba.core.errors" not in done.stdout, done.stdout
-        return done.returncode == 1
+    command = "-m", "pytest", "-x", "tests/test_gpu_ordering.py", "-k", tests
+    env = {"TESTBED_WITHOUT_TORCH": "1"}
+    return run_mutated(f"bpcm/{file}", wait, replacement, *command, env=env).returncode == 1
 
 
 if __name__ == "__main__":
