@@ -1,25 +1,19 @@
 """The one meeting of all ranks: each says `Hello` to rank 0, which answers them all alike."""
 
 import os
-import socket
 import sys
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
 import zmq
 
 from bpcm.addresses import endpoint, listening_address, resolve
 from bpcm.control.launch import Launch
-from bpcm.control.protocol import LARGEST_MESSAGE, Hello, Invitation, Verdict, pack, unpack
-from bpcm.errors import StartupError, name_ranks
-
-Outcome = Invitation | Verdict
-Decide = Callable[[list[Hello]], Outcome]
-
-#: How much longer than rank 0 the others wait, so that they hear from it who is missing.
-GRACE_SECONDS = 1.0
+from bpcm.control.meeting import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
+from bpcm.control.protocol import LARGEST_MESSAGE, Hello, Verdict, pack, unpack
+from bpcm.control.store_rendezvous import StoreRendezvous
+from bpcm.errors import StartupError
 
 
 class Rendezvous(Protocol):
@@ -41,16 +35,13 @@ def for_launch(launch: Launch) -> Rendezvous:
         and (distributed.get_rank(), distributed.get_world_size()) == (launch.rank, launch.size)
     ):
         return StoreRendezvous(distributed.group.WORLD.get_group_store(), launch.rank, launch.size)
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    is_launchers_port = os.environ.get("MASTER_PORT", "").strip() == str(launch.port)
+    if is_launchers_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         from torch.distributed import TCPStore
 
         store = TCPStore(launch.host, launch.port, timeout=timedelta(seconds=60))
         return StoreRendezvous(store, launch.rank, launch.size)
     return SocketRendezvous(launch)
-
-
-def _missing(ranks: list[int], seconds: float) -> Verdict:
-    return Verdict.of(StartupError(f"{name_ranks(ranks)} did not join within {seconds:.3g} s"))
 
 
 class SocketRendezvous:
@@ -104,71 +95,17 @@ class SocketRendezvous:
             if not link.poll(int(max(deadline - time.monotonic(), 0) * 1000)):
                 absent = [rank for rank in range(self.size) if rank not in hellos]
                 problems = (h.problem for h in hellos.values() if h.problem)
-                outcome = next(problems, None) or _missing(absent, deadline - start)
+                outcome = next(problems, None) or missing(absent, deadline - start)
                 break
             guest, *_, data = link.recv_multipart()
             if new := unpack(data, Hello):
                 guests.append(guest)
                 deadline = min(deadline, time.monotonic() + new.seconds_left)
-                outcome = _conflict(new, hellos, self.size)
+                old = hellos.get(new.rank)
+                outcome = wrong_size(new, self.size) or (duplicate(old, new) if old else None)
                 hellos[new.rank] = new
         outcome = outcome or decide([hellos[rank] for rank in range(self.size)])
         link.linger, answer = 5000, zmq.Frame(pack(outcome))
         for guest in guests:
             link.send_multipart([guest, answer], copy=False)
         return outcome
-
-
-def _conflict(new: Hello, hellos: dict[int, Hello], size: int) -> Verdict | None:
-    if new.size != size or not 0 <= new.rank < size:
-        problem = (
-            f"rank {new.rank} on {new.host} expects {new.size} ranks, but rank 0 expects {size}"
-        )
-    elif new.rank in hellos:
-        problem = f"two processes are rank {new.rank}: on {hellos[new.rank].host} and on {new.host}"
-    else:
-        return None
-    return Verdict.of(StartupError(problem))
-
-
-class StoreRendezvous:
-    """The ranks meet in a torch.distributed store."""
-
-    def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._store, self.rank, self.size = store, rank, size
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        self.host = (
-            getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
-        )
-
-    def meet(self, hello: Hello, decide: Decide) -> Outcome:
-        # The store outlives both a communicator and a restart of the job.
-        prefix = f"bpcm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        prefix += f"/{self._store.add(f'{prefix}/visits/{self.rank}', 1)}"
-        keys = [f"{prefix}/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], pack(hello))
-        if self.rank == 0 and self._appear(keys, hello.seconds_left):
-            hellos = [unpack(self._store.get(key), Hello) for key in keys]
-            outcome = decide(hellos) if all(hellos) else _UNREADABLE
-            self._store.set(f"{prefix}/outcome", pack(outcome))
-            return outcome
-        if self.rank and self._appear([f"{prefix}/outcome"], hello.seconds_left):
-            return unpack(self._store.get(f"{prefix}/outcome"), Outcome) or _UNREADABLE
-        absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-        outcome = hello.problem or _missing(absent or [0], hello.seconds_left)
-        self._store.set(f"{prefix}/outcome", pack(outcome))
-        return outcome
-
-    def _appear(self, keys: list[str], seconds: float) -> bool:
-        """The store's own wait would ignore Ctrl-C."""
-        deadline, pause = time.monotonic() + seconds, 0.001
-        while not self._store.check(keys):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.2, 0.2)
-        return True
-
-
-_UNREADABLE = Verdict.of(StartupError("the ranks run different versions of BPCM"))

@@ -1,0 +1,28 @@
+"""What every kind of rendezvous shares: its outcomes, and its errors."""
+
+from collections.abc import Callable
+
+from bpcm.control.protocol import Hello, Invitation, Verdict
+from bpcm.errors import StartupError, name_ranks
+
+Outcome = Invitation | Verdict
+Decide = Callable[[list[Hello]], Outcome]
+
+#: How much longer than rank 0 the others wait, so that they hear from it who is missing.
+GRACE_SECONDS = 1.0
+
+
+def missing(ranks: list[int], seconds: float) -> Verdict:
+    return Verdict.of(StartupError(f"{name_ranks(ranks)} did not join within {seconds:.3g} s"))
+
+
+def wrong_size(hello: Hello, size: int) -> Verdict | None:
+    if hello.size == size and 0 <= hello.rank < size:
+        return None
+    who = f"rank {hello.rank} on {hello.host}"
+    return Verdict.of(StartupError(f"{who} expects {hello.size} ranks, but rank 0 expects {size}"))
+
+
+def duplicate(first: Hello, second: Hello) -> Verdict:
+    text = f"two processes are rank {first.rank}: on {first.host} and on {second.host}"
+    return Verdict.of(StartupError(text))

@@ -1,0 +1,190 @@
+"""The rendezvous in a torch.distributed store.
+
+The store outlives communicators and restarts, so anything in it may be a dead process's leftover.
+Nothing counted can tell old from new, because a replaced node counts from zero. Nonces do:
+
+1. Rank 0 announces a round under a fresh nonce, and reads only that round's queue. So every hello
+   that it reads was posted after this meeting began.
+2. Each other rank posts its hello, with a fresh nonce of its own, to whichever round is announced,
+   and posts it again whenever the announcement changes. A round that is over ignores it.
+3. Rank 0 stores the outcome once, and points to it from a key named after each rank's nonce. A rank
+   looks nowhere else, so it accepts only an answer to its own hello.
+"""
+
+import os
+import secrets
+import socket
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from bpcm.control.meeting import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
+from bpcm.control.protocol import Hello, Verdict, pack, unpack
+from bpcm.errors import StartupError
+
+_ANNOUNCEMENT = "bpcm/round"
+#: The last excuse that not every rank has heard.
+_EXCUSE = "bpcm/excuse"
+_UNREADABLE = Verdict.of(StartupError("the ranks run different versions of BPCM"))
+
+
+class _Request(msgspec.Struct):
+    nonce: str
+    rank: int
+    #: How much longer its sender waits.
+    seconds_left: float
+    #: Packed apart, so that a rank whose hello has another format can still be answered.
+    hello: bytes
+
+
+class _Arrival(NamedTuple):
+    nonce: str
+    deadline: float
+    hello: Hello
+
+
+class StoreRendezvous:
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self._store, self.rank, self.size = store, rank, size
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        self.host = (
+            getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
+        )
+
+    def meet(self, hello: Hello, decide: Decide) -> Outcome:
+        return self._visit(hello) if self.rank else self._host(hello, decide)
+
+    def _visit(self, hello: Hello) -> Outcome:
+        store, nonce, posted_to = self._store, secrets.token_hex(16), None
+        deadline, backoff = time.monotonic() + hello.seconds_left, _Backoff(self.size)
+        while True:
+            is_late = time.monotonic() > deadline + GRACE_SECONDS
+            # The announcement is read first: rank 0 answers one round before it announces the
+            # next, so a hello that has been answered is never posted to a later meeting.
+            announced = store.get(_ANNOUNCEMENT) if posted_to else _read(store, _ANNOUNCEMENT)
+            if place := _read(store, _answer_key(nonce)):
+                return unpack(store.get(place.decode()), Outcome) or _UNREADABLE
+            if is_late:
+                self._leave_excuse(hello)
+                return hello.problem or self._missing([0], hello.seconds_left)
+            if announced and announced != posted_to:
+                request = _Request(nonce, self.rank, deadline - time.monotonic(), pack(hello))
+                _Round(store, announced).post(request)
+                posted_to, backoff = announced, _Backoff(self.size)
+            backoff.sleep()
+
+    def _host(self, hello: Hello, decide: Decide) -> Outcome:
+        deadline, backoff = time.monotonic() + hello.seconds_left, _Backoff(self.size)
+        round_ = _Round.announce(self._store)
+        arrivals, failure = {0: _Arrival("", deadline, hello)}, hello.problem
+        while not failure:
+            for request in round_.requests():
+                theirs = unpack(request.hello, Hello) or replace(hello, problem=_UNREADABLE)
+                failure = failure or theirs.problem or wrong_size(theirs, self.size)
+                # The earlier one has died or given up, unless two processes have this rank.
+                if old := arrivals.get(request.rank):
+                    round_.answer([old.nonce], duplicate(old.hello, theirs))
+                until = time.monotonic() + request.seconds_left
+                arrivals[request.rank] = _Arrival(request.nonce, until, theirs)
+            if failure:
+                break
+            if len(arrivals) == self.size:
+                outcome = decide([arrivals[rank].hello for rank in range(self.size)])
+                round_.answer([new.nonce for rank, new in arrivals.items() if rank], outcome)
+                return outcome
+            first = min(arrivals.values(), key=lambda arrival: arrival.deadline)
+            if time.monotonic() > first.deadline:
+                absent = [rank for rank in range(self.size) if rank not in arrivals]
+                failure = self._missing(absent, first.hello.seconds_left)
+            else:
+                backoff.sleep()
+        round_.answer([new.nonce for rank, new in arrivals.items() if rank], failure)
+        if not self._tell_latecomers(round_, failure, set(arrivals), deadline):
+            self._leave_excuse(hello)
+        return failure
+
+    def _tell_latecomers(
+        self, round_: "_Round", failure: Verdict, told: set[int], deadline: float
+    ) -> bool:
+        """Whether all ranks came in time to be told."""
+        untold, backoff = set(range(self.size)) - told, _Backoff(self.size)
+        while untold and time.monotonic() < deadline:
+            backoff.sleep()
+            # A rank that has been told and is here again has come for the next meeting.
+            late = [request for request in round_.requests() if request.rank in untold]
+            round_.answer([request.nonce for request in late], failure)
+            untold.difference_update(request.rank for request in late)
+        return not untold
+
+    def _leave_excuse(self, hello: Hello) -> None:
+        if hello.problem:
+            self._store.set(_EXCUSE, pack(hello))
+
+    def _missing(self, ranks: list[int], seconds: float) -> Verdict:
+        """An excuse left in the store may be old, so it can explain a failure but cause none."""
+        verdict, last = missing(ranks, seconds), unpack(_read(self._store, _EXCUSE), Hello)
+        if last and last.problem and last.rank in ranks:
+            verdict.text += f". In this attempt or an earlier one, {last.problem.text}"
+        return verdict
+
+
+class _Round:
+    """The keys of one meeting: a queue of requests to rank 0, and its answers."""
+
+    def __init__(self, store: Any, nonce: bytes) -> None:
+        self._store, self._prefix = store, f"bpcm/round/{nonce.hex()}"
+        self._counted = 0
+        self._unread: list[str] = []
+
+    @classmethod
+    def announce(cls, store: Any) -> "_Round":
+        nonce = secrets.token_bytes(16)
+        store.set(_ANNOUNCEMENT, nonce)
+        return cls(store, nonce)
+
+    def post(self, request: _Request) -> None:
+        place = self._store.add(f"{self._prefix}/count", 1) - 1
+        self._store.set(f"{self._prefix}/{place}", pack(request))
+
+    def requests(self) -> list[_Request]:
+        """Those posted since the last call, oldest first."""
+        count = self._store.add(f"{self._prefix}/count", 0)
+        ready = self._unread + [f"{self._prefix}/{place}" for place in range(self._counted, count)]
+        self._counted, self._unread = count, []
+        if ready and not self._store.check(ready):
+            # A rank has taken a place and not filled it yet. If it has died, it never will.
+            keys, ready = ready, []
+            for key in keys:
+                (ready if self._store.check([key]) else self._unread).append(key)
+        posted = self._store.multi_get(ready) if ready else ()
+        return [request for data in posted if (request := unpack(data, _Request))]
+
+    def answer(self, nonces: list[str], outcome: Outcome) -> None:
+        if nonces:
+            place = f"{self._prefix}/outcome/{nonces[0]}"
+            self._store.set(place, pack(outcome))
+            self._store.multi_set(list(map(_answer_key, nonces)), [place] * len(nonces))
+
+
+def _answer_key(nonce: str) -> str:
+    return f"bpcm/answer/{nonce}"
+
+
+def _read(store: Any, key: str) -> bytes:
+    """Empty if the key is not there."""
+    return bytes(store.get(key)) if store.check([key]) else b""
+
+
+class _Backoff:
+    """Paces the polling of the store, whose own wait would ignore Ctrl-C."""
+
+    def __init__(self, ranks: int) -> None:
+        # All ranks poll one server, so those of a large job do it more rarely.
+        self._pause, self._longest = 0.0005, min(max(ranks / 2000, 0.02), 0.4)
+
+    def sleep(self) -> None:
+        time.sleep(self._pause)
+        self._pause = min(self._pause * 1.15, self._longest)
