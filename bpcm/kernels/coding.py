@@ -5,11 +5,9 @@ All are called like a reduction: (out, residual or 0, source, bytes of plain val
 
 import ctypes
 import functools
-import inspect
 import math
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from bpcm.errors import ConfigError
 from bpcm.kernels.elements import accessors
 from bpcm.kernels.reductions import compile_loop
 from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.float_mode import default_float_mode
 from bpcm_transport.native.jit import inlined
 from bpcm_transport.native.primitives import move_bytes, stack_page, stack_words, zero_bytes
 
@@ -27,12 +26,12 @@ load, store = accessors("float32")
 
 
 @functools.cache
+@default_float_mode()  # `body` may compute constants, and all ranks must judge stability alike
 def codec_kernels(name: str, body: Callable[..., Any], values: int) -> dict[str, int]:
     encode, decode = map(inlined, body(accessors))
     loops = _coding(values, encode, decode, False), _decoding(values, decode)
-    source = zlib.crc32(Path(inspect.getfile(body)).read_bytes())
     kernels = {
-        job: compile_loop(loop, f"{job}_{zlib.crc32(name.encode())}_{values}_{source}", False)
+        job: compile_loop(loop, f"{job}_{zlib.crc32(name.encode())}_{values}", False)
         for job, loop in zip(JOBS, (*loops, _coding(values, encode, decode, True)), strict=True)
     }
     _require_stable(name, kernels, values)

@@ -7,13 +7,13 @@ is the number of ranks whose contributions the operand holds. `out` may be `left
 import functools
 import math
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from bpcm.kernels.dtypes import COMPLEX_PARTS, DTYPES
 from bpcm.kernels.elements import accessors
+from bpcm_transport.native.float_mode import enter_default_mode, pin, restore_mode
 from bpcm_transport.native.jit import callback, inlined
 
 
@@ -33,25 +33,23 @@ def kernel(dtype: str, op: str) -> int:
 
 
 def compile_loop(loop: Callable[..., None], name: str, often_in_place: bool) -> int:
-    # Numba keys its cache by a closure's pickle, which a compiled function does not keep from run
-    # to run. So the loop goes in as a global, and the name tells the kernels apart.
-    names = {**globals(), "_loop": inlined(loop), "_OFTEN_IN_PLACE": often_in_place}
-    function = FunctionType(_kernel.__code__, names)
-    function.__qualname__ = name
-    return callback(function)
+    """The kernel computes in the default floating-point mode, whatever its thread's is."""
+    body = inlined(loop)
 
+    def run(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> int:
+        mode = enter_default_mode()
+        # LLVM could otherwise do the arithmetic on these before the mode is switched.
+        nbytes, ours, theirs, n = pin(nbytes), pin(ours), pin(theirs), pin(n)
+        # The vectorised loop is taken only if the compiler can see that `out` and `left` are one.
+        if often_in_place and out == left:
+            body(out, out, right, nbytes, ours, theirs, n)
+        else:
+            body(out, left, right, nbytes, ours, theirs, n)
+        restore_mode(mode)
+        return 0
 
-_loop: Callable[..., None]
-_OFTEN_IN_PLACE: bool
-
-
-def _kernel(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> int:
-    # The vectorised loop is taken only if the compiler can see that `out` and `left` are one.
-    if _OFTEN_IN_PLACE and out == left:  # noqa: F821
-        _loop(out, out, right, nbytes, ours, theirs, n)  # noqa: F821
-    else:
-        _loop(out, left, right, nbytes, ours, theirs, n)  # noqa: F821
-    return 0
+    run.__qualname__ = name  # it becomes the symbol, which must differ between cached kernels
+    return callback(run)
 
 
 def _float_min(a: Any, b: Any) -> Any:

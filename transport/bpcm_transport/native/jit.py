@@ -1,30 +1,20 @@
-"""Compiles functions with Numba and keeps the machine code between runs.
-
-Numba's cache notices changes only in a function's own file, and an installed tree may be read-only.
-So the cache lies in the user's cache folder, under a digest of all source that can be compiled in.
-"""
+"""Compiles functions with Numba. Those that Python or C can call go through the compile cache."""
 
 import ctypes
-import fcntl
 import functools
-import hashlib
-import logging
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.ccallback import CFunc
 
 import bpcm_transport.native.lowering  # noqa: F401
+from bpcm_transport.native.cache import cache_entry
+from bpcm_transport.native.float_mode import default_float_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_TRANSPORT = Path(__file__).parents[1]
-_compiling = threading.Lock()
 
 
 def compiled(function: F) -> F:
@@ -41,23 +31,19 @@ def inlined(function: F) -> F:
 @functools.cache
 def entry_point(function: F, release_gil: bool = True) -> F:
     """Compile a function of integers for Python to call."""
-    with _cache_for(function) as cache:
-        wrap = numba.njit(
-            _signature(function), nogil=release_gil, cache=cache, no_cfunc_wrapper=True, **_OPTIONS
-        )
-        # Calling the one overload directly spares the dispatcher's type checks.
-        dispatcher = wrap(function)
-        _loaded.append(dispatcher)
-        return cast(F, next(iter(dispatcher.overloads.values())).entry_point)
+    dispatcher = numba.njit(nogil=release_gil, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    kind = "entry point" if release_gil else "entry point with the GIL"
+    # Calling the one overload directly spares the dispatcher's type checks.
+    return cast(F, _compile(dispatcher, function, kind, _signature(function)))
 
 
 @functools.cache
 def callback(function: Callable[..., int]) -> int:
     """Compile a function of integers, and give the address by which C or `invoke` calls it."""
-    with _cache_for(function) as cache:
-        machine_code = numba.cfunc(_signature(function), cache=cache, **_OPTIONS)(function)
-        _loaded.append(machine_code)
-        return int(machine_code.address)
+    signature = _signature(function)
+    machine_code = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+    _compile(machine_code, function, "callback")
+    return int(machine_code.address)
 
 
 def builtin(function: Callable[[int, int, int], int], bound: object) -> Callable[..., Any]:
@@ -89,36 +75,9 @@ def _signature(function: Callable[..., Any]) -> Any:
     return numba.int64(*[numba.int64] * function.__code__.co_argcount)
 
 
-@contextmanager
-def _cache_for(function: Callable[..., Any]) -> Iterator[bool]:
-    folder = _cache_folder(Path(function.__code__.co_filename).parent)
-    if folder is None:
-        yield False
-        return
-    # One rank compiles while the node's others wait, and then load its result.
-    with _compiling, open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        users_setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            yield True
-        finally:
-            numba.config.CACHE_DIR = users_setting
-
-
-@functools.cache
-def _cache_folder(package: Path) -> Path | None:
-    sources = {*package.glob("*.py"), *_TRANSPORT.glob("*.py"), *_TRANSPORT.glob("native/*.py")}
-    sources |= set(package.parent.glob("*/layout.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("BPCM_CACHE_DIR") or Path(home, "bpcm"))
-    folder = root / f"{package.name}-{digest.hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "lock").touch()
-    except OSError as error:
-        logging.getLogger("bpcm").warning(
-            "compiling anew at every start: %s. Set BPCM_CACHE_DIR to a writable folder.", error
-        )
-        return None
-    return folder
+def _compile(compiler: Any, function: Callable[..., Any], kind: str, *arguments: Any) -> Any:
+    # Numba and LLVM fold some constants with this thread's own arithmetic.
+    with default_float_mode(), cache_entry(function, kind) as entry:
+        compiler._cache = entry
+        _loaded.append(compiler)
+        return compiler.compile(*arguments)

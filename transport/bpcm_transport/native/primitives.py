@@ -48,6 +48,7 @@ def primitive(returns: Any, emit: Emit) -> Callable[..., Any]:
 
     infer_global(stub, types.Function(Typing))
     lower(stub, emit)
+    vars(stub).update(returns=returns, emit=emit)  # for the cache key to tell primitives apart
     return stub
 
 
