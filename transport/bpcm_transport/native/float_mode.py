@@ -70,7 +70,7 @@ def _default(builder: Any) -> Any:
 
 def _switch(builder: Any, threads_mode: Any, to: Any) -> None:
     """Writing the register stalls the processor, so a thread in the default mode never does."""
-    barrier = ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True
+    barrier: Any = ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True
     builder.asm(*barrier)
     with builder.if_then(builder.icmp_unsigned("!=", threads_mode, _default(builder)), False):
         _write(builder, to)

@@ -43,7 +43,7 @@ def callback(function: Callable[..., int]) -> int:
     signature = _signature(function)
     machine_code = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
     _compile(machine_code, function, "callback")
-    return int(machine_code.address)
+    return cast(int, machine_code.address)
 
 
 def builtin(function: Callable[[int, int, int], int], bound: object) -> Callable[..., Any]:
