@@ -19,11 +19,13 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
 
 from bpcm_transport.native.structs import StructClass
 
 _COMPILER = (numba, llvmlite, np)
+_LITERALS = {type(None), bool, int, float, complex, str, bytes, range}
 _LIBRARIES = sys.stdlib_module_names | {package.__name__ for package in _COMPILER}
 
 
@@ -51,8 +53,8 @@ def _toolchain() -> bytes:
 
 @functools.cache
 def _file_digest(path: str) -> str:
-    with suppress(OSError):  # code that was typed in has only its bytecode
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    with suppress(OSError), open(path, "rb") as file:  # code that was typed in has no file
+        return hashlib.sha256(file.read()).hexdigest()
     return ""
 
 
@@ -67,7 +69,9 @@ def _summary(node: Any) -> tuple[bytes, list[Any]]:
         parts = _file_digest(code.co_filename), code, used, cells, node.__defaults__, vars(node)
     else:
         names = []
-        parts = node.SIZE, {name: (f.offset, f.mode, f.kind) for name, f in node.FIELDS.items()}
+        fields = node.FIELDS.items()
+        layout = repr([(name, field.offset, field.mode) for name, field in fields])
+        parts = node.SIZE, layout, {name: f.kind for name, f in fields if f.declared is not int}
     describer = _Describer(names)
     text = describer.describe((node.__module__, node.__qualname__, parts))
     return hashlib.sha256(text.encode()).digest(), describer.references
@@ -90,32 +94,38 @@ class _Describer:
         self._opened: dict[int, Any] = {}
 
     def describe(self, value: Any) -> str:
+        if type(value) in _LITERALS:
+            return repr(value)
         match value:
-            case Enum():
-                return self.describe((value.name, value.value))
-            case None | int() | float() | complex() | str() | bytes() | range() | np.dtype():
-                return repr(value)
+            case FunctionType() | StructClass() if _is_ours(value.__module__):
+                self.references.append(value)
+                return "reference"
+            case Dispatcher():
+                return self.describe(value.py_func) + repr(value.targetoptions)
             case tuple() | list():
                 fields = getattr(value, "_fields", "")
                 return f"{fields}({','.join(map(self.describe, value))})"
             case dict():
-                return self.describe(list(value.items()))
+                return f"{self.describe(list(value))}:{self.describe(list(value.values()))}"
             case set() | frozenset():
                 return repr(sorted(map(self.describe, value)))
             case np.ndarray() | np.generic():
                 return repr((value.dtype, value.shape, value.tobytes()))
             case CodeType():
                 variables = value.co_argcount, value.co_varnames, value.co_freevars
-                return self.describe((value.co_code, value.co_consts, value.co_names, variables))
-            case FunctionType() | StructClass() if _is_ours(value.__module__):
-                self.references.append(value)
-                return "reference"
+                return repr(
+                    (value.co_code, value.co_names, variables, self.describe(value.co_consts))
+                )
+            case Enum():
+                return self.describe((value.name, value.value))
+            case int() | float() | str() | np.dtype():
+                return repr(value)
             case ModuleType():
                 return self._namespace(value, value.__name__, value.__name__)
             case type():
                 return self._namespace(value, value.__module__, value.__qualname__)
-        if hasattr(value, "__wrapped__"):  # such as a function that Numba has decorated
-            return self.describe((value.__wrapped__, getattr(value, "targetoptions", None)))
+        if hasattr(value, "__wrapped__"):  # such as an intrinsic
+            return self.describe(value.__wrapped__)
         if hasattr(value, "__origin__"):  # such as Array[int]
             return self.describe((value.__origin__, value.__args__))
         if isinstance(value, numba.types.Type | llvmlite.ir.Type):
