@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import platform
 import re
 from contextlib import contextmanager
@@ -104,17 +105,18 @@ def test_codecs(name):
         require_same_bits_in_every_mode(kernels[job], operands, operands[0].nbytes, 0, 0, 0)
 
 
-ONE, THREE, SMALL = 1.0, 3.0, 1e-308
+ONE, TWO, TEN = 1.0, 2.0, 10.0
 
 
 def folded():
-    return np.float64(ONE / THREE).view(np.int64) + np.float64(SMALL / THREE).view(np.int64)
+    """LLVM has the C library work this out, while it compiles."""
+    return np.float64(math.sqrt(TWO)).view(np.int64)
 
 
 def tenths(element):
     """Its scale is computed by Python, and its `decode` is not exact."""
     (load, store), (load_short, store_short) = element("float32"), element("int16")
-    step = np.float32(ONE / (THREE + 7))
+    step = np.float32(ONE / TEN)
 
     def encode(values, block):
         for i in range(32):
