@@ -17,8 +17,7 @@ def run_mutated(
 ) -> subprocess.CompletedProcess[str]:
     """Runs `python *arguments` in a copy of the tree, in whose `file` `new` has replaced `old`.
 
-    `file` is relative to the repository. The copy has a compile cache of its own, which starts
-    empty. The result's `stdout` holds both output streams.
+    `file` is relative to the repository. The result's `stdout` holds both output streams.
     """
     with tempfile.TemporaryDirectory(prefix="bpcm-mutant-") as folder:
         tree = Path(folder, "tree")
@@ -26,10 +25,7 @@ def run_mutated(
         source = (tree / file).read_text()
         assert source.count(old) == 1, f"{file} has {old!r} {source.count(old)} times, not once"
         (tree / file).write_text(source.replace(old, new))
-        own = {
-            "BPCM_CACHE_DIR": str(Path(folder, "cache")),
-            "PYTHONPATH": os.pathsep.join(str(tree / root) for root in _IMPORT_ROOTS),
-        }
+        own = {"PYTHONPATH": os.pathsep.join(str(tree / root) for root in _IMPORT_ROOTS)}
         done = subprocess.run(
             [sys.executable, *arguments],
             cwd=tree,

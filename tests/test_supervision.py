@@ -91,8 +91,8 @@ def one_task_raises(task):
                 "timer": (Coordinator, "_broadcast"),
                 "settler": (Runner, "reap"),
             }[task]
-            work, sound = comm.barrier(async_op=True), getattr(owner, name)
-            work.add_done_callback(id)
+            sound = getattr(owner, name)
+            comm.recv(np.empty(1), 1, async_op=True).add_done_callback(id)  # work for the settler
 
             def once(*args):
                 if threading.current_thread() is threading.main_thread():
@@ -102,7 +102,7 @@ def one_task_raises(task):
 
             setattr(owner, name, once)
         if comm.rank == 2:
-            return None if task == "timer" else time.sleep(4)
+            return time.sleep(1)  # its leaving sets the coordinator's timer
         return failure_of(lambda: comm.recv(np.empty(1), 1 - comm.rank))["text"]
 
 
@@ -110,9 +110,8 @@ def one_task_raises(task):
 def test_a_background_task_that_raises_fails_the_job(task):
     with Ranks(one_task_raises, 3, task) as ranks:
         for text in ranks.results([0, 1], timeout=45):
-            if task != "timer" or "left the job" not in text:
-                assert "rank 0 on" in text
-                assert "ZeroDivisionError('a fault')" in text
+            assert text.startswith("rank 0 on")
+            assert text.endswith("ZeroDivisionError('a fault')")
         assert "ZeroDivisionError" in ranks.log(0)
 
 

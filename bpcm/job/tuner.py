@@ -27,6 +27,7 @@ from bpcm.plan.cost import Workload
 from bpcm.tuning.choice import Tuned, default_pipeline, offers
 from bpcm.tuning.search import search
 from bpcm.tuning.space import Evidence, Space
+from bpcm_transport.native.float_mode import default_float_mode
 
 MOST_SEARCHES = 256
 
@@ -88,6 +89,9 @@ class Tuner:
 
 
 class _Search:
+    """Every rank must take the same turns, whatever its threads' floating-point mode."""
+
+    @default_float_mode()
     def __init__(self, group: Group, request: Request) -> None:
         self._group, self._nbytes = group, request.nbytes
         space, start = _space_of(group, request)
@@ -112,6 +116,7 @@ class _Search:
         self._steps += 1
         return self._steps >= self.turn.steps
 
+    @default_float_mode()
     def advance(self, evidence: Evidence) -> None:
         self.turn, self._steps = self._turns.send(evidence), 0
 

@@ -11,6 +11,7 @@ from bpcm.plan.codecs import Codec, codecs, sums_once
 from bpcm.plan.collectives import COLLECTIVES, Collective
 from bpcm.plan.cost import Workload
 from bpcm.plan.program import Layout
+from bpcm_transport.native.float_mode import default_float_mode
 
 KIB, MIB = 2**10, 2**20
 
@@ -78,6 +79,7 @@ def choose(
     )
 
 
+@default_float_mode()  # or ranks in different rounding modes could break a tie differently
 def offers(
     collective: Collective, layout: Layout, nbytes: int, coded: bool
 ) -> list[tuple[float, registry.Algorithm]]:
