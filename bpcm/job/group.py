@@ -24,6 +24,7 @@ from bpcm.plan.registry import Algorithm
 from bpcm.tuning.choice import Choice, Tuned, choose, require_codec
 from bpcm.tuning.space import is_worth_tuning
 from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.float_mode import default_float_mode
 
 if TYPE_CHECKING:
     from bpcm.job.devices import Devices
@@ -134,6 +135,7 @@ class Group:
             call.timed, call.request = True, request
         return call
 
+    @default_float_mode()  # or ranks in different rounding modes could break a tie differently
     def choice_for(
         self, request: Request, tuned: Tuned | None = None, never_mirrored: bool = False
     ) -> tuple[Choice, bool]:

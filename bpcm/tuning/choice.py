@@ -11,7 +11,6 @@ from bpcm.plan.codecs import Codec, codecs, sums_once
 from bpcm.plan.collectives import COLLECTIVES, Collective
 from bpcm.plan.cost import Workload
 from bpcm.plan.program import Layout
-from bpcm_transport.native.float_mode import default_float_mode
 
 KIB, MIB = 2**10, 2**20
 
@@ -79,7 +78,6 @@ def choose(
     )
 
 
-@default_float_mode()  # or ranks in different rounding modes could break a tie differently
 def offers(
     collective: Collective, layout: Layout, nbytes: int, coded: bool
 ) -> list[tuple[float, registry.Algorithm]]:
