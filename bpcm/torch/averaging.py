@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bpcm.communicator import Communicator
 from bpcm.errors import ArgumentError
 from bpcm.startup import init
+from bpcm.torch.internals import untraced
 from bpcm.torch.joining import communicator_for
 from bpcm.torch.replicas import Averaging
 
@@ -48,6 +49,7 @@ class Figures(NamedTuple):
     squared_drift: float
 
 
+@untraced
 class KStepAverager:
     """Call `step()` after each `optimizer.step()`, and `finish()` when the data runs out.
 

@@ -19,6 +19,7 @@ from bpcm.errors import ArgumentError
 from bpcm.startup import join
 from bpcm.torch import profiling
 from bpcm.torch.futures import CallbackOrder
+from bpcm.torch.internals import untraced
 from bpcm.torch.sparse import allreduce_sparse
 from bpcm.torch.work import TorchWork
 
@@ -43,6 +44,7 @@ def create(options: Any) -> "BpcmGroup":
     return BpcmGroup(comm, options.store)
 
 
+@untraced
 class BpcmGroup(dist.ProcessGroup):
     def __init__(self, comm: Communicator, store: Any) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]

@@ -15,6 +15,7 @@ from bpcm.errors import ArgumentError
 from bpcm.job.submitter import IN_STEP
 from bpcm.torch import profiling
 from bpcm.torch.futures import Completion
+from bpcm.torch.internals import untraced
 from bpcm.torch.joining import communicator_for
 from bpcm.torch.pipeline import Pair, Pipeline, pairs_of
 from bpcm.torch.sparse import allreduce_sparse
@@ -73,6 +74,7 @@ def register(
     return state
 
 
+@untraced
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients, comm, work = bucket.buffer(), state.comm, None
     if gradients.is_sparse:

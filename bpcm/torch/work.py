@@ -10,8 +10,10 @@ import torch.distributed as dist
 from bpcm.engine.work import Work
 from bpcm.errors import BpcmError
 from bpcm.torch.futures import CallbackOrder, Completion
+from bpcm.torch.internals import untraced
 
 
+@untraced
 class TorchWork(dist.Work):
     def __init__(
         self,
