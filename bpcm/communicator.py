@@ -189,6 +189,14 @@ class Communicator:
         other._group.rules, other._group.is_tuned = given + self._group.rules, False
         return other
 
+    def set_timeout(self, seconds: float | None, *, messages: bool = True) -> None:
+        """For the collectives, also running ones, and for later `messages`. None: the job's own."""
+        health, stream = self._job.health, self._submitter.stream
+        health.scopes[stream] = health.scope(stream)._replace(timeout=seconds)
+        if messages:
+            self._timeout = seconds
+            self._messages.set_timeout(seconds)
+
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """An array that local peers read without a copy; a tensor, if `dtype` is torch's.
 

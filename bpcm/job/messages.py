@@ -35,6 +35,10 @@ class Messages:
         finally:
             self._job.runner.note_calls(route.stream)
 
+    def set_timeout(self, seconds: float | None) -> None:
+        self._timeout = seconds
+        self._route.cache_clear()
+
     def receive_from_any(self, x: Any, tag: Tag) -> int:
         with self._probing[tag]:
             sender = self._next_sender(tag)
