@@ -11,7 +11,7 @@ def register() -> None:
         dist.Backend.register_backend("bpcm", _create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(options: Any, _: object) -> Any:
-    from bpcm.torch.backend import create
+def _create(options: Any, backend_options: object) -> Any:
+    from bpcm.torch.creation import create
 
-    return create(options)
+    return create(options, backend_options)

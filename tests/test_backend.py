@@ -1,13 +1,14 @@
 """`init_process_group("bpcm")` against Gloo."""
 
 import os
+import random
 import re
 import sys
 import time
 
 import pytest
 
-from testbed.ranks import clean_environment, run
+from testbed.ranks import ROOT, clean_environment, run
 from tests.test_commands import BPCM, call, succeed
 
 
@@ -50,17 +51,9 @@ def test_programs_match_gloo(where, tmp_path):
 def beyond_gloo():
     import torch
     import torch.distributed as dist
-    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-    from tests.torch_programs import ddp, fit
 
     dist.init_process_group("bpcm")
     me, n = dist.get_rank(), dist.get_world_size()
-    # Callbacks that start collectives, over many buckets.
-    model = ddp()
-    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, 2, 2), powerSGD_hook.powerSGD_hook)
-    digest = sum(weight.double().sum().item() for weight in fit(model, steps=30))
-
     uneven = [torch.empty(r + 1) for r in range(n)]
     dist.all_gather(uneven, torch.full((me + 1,), me + 1.0))
     assert [part.tolist() for part in uneven] == [[r + 1] * (r + 1) for r in range(n)]
@@ -69,11 +62,42 @@ def beyond_gloo():
     dist.all_reduce(x := torch.ones(2), dist._make_nccl_premul_sum(0.5))
     assert x.tolist() == [n / 2] * 2
     dist.destroy_process_group()
-    return digest
 
 
 def test_what_gloo_cannot_do():
-    assert len(set(run(beyond_gloo, 3))) == 1
+    run(beyond_gloo, 3)
+
+
+def power_sgd_matches_gloo():
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    from tests.torch_programs import ddp, fit
+
+    torch.set_default_dtype(torch.float64)  # the order of summation differs
+    delays, buckets = random.Random(os.environ["RANK"]), set()
+
+    def hook(state, bucket):
+        buckets.add(bucket.index())
+        time.sleep(delays.choice((0, 0, 0.003)))
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        if dist.get_backend() == "gloo":  # it would start the callbacks' collectives in any order
+            future.wait()
+        return future
+
+    def train():
+        model = ddp()
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, 2, 2), hook)
+        return fit(model, steps=12)
+
+    expected, got = (results_over(backend, {"": train}) for backend in ("gloo", "bpcm"))
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-9)
+    assert len(buckets) >= 4
+
+
+def test_callbacks_over_many_buckets_match_gloo_with_one_at_a_time(tmp_path):
+    run(power_sgd_matches_gloo, 3, env={"FOLDER": str(tmp_path)})
 
 
 def peer_leaves_training():
@@ -108,11 +132,11 @@ def test_it_needs_no_import(tmp_path):
 def test_torchs_own_suite(tmp_path):
     env = clean_environment() | {"TEMP_DIR": str(tmp_path)}
     done = call(sys.executable, "-m", "tests.torch_suite", env=env, timeout=580)
-    print(done.stdout[-6000:], done.stderr[-6000:])
-    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= 87
-    assert all(
-        "monitored_barrier" in name for name in re.findall(r"^failed: (\w+)", done.stdout, re.M)
-    )
+    print(done.stderr[-12000:])
+    got = set(re.findall(r"^(?:passed|failed) test_\w+$", done.stdout, re.M))
+    expected = set(re.findall(r"^\w.*", (ROOT / "tests/torch_suite.txt").read_text(), re.M))
+    assert not expected - got
+    assert not [line for line in got - expected if line.startswith("failed")]
 
 
 def profiled():

@@ -1,4 +1,8 @@
-"""Runs torch's own distributed tests on three ranks, with Gloo's place taken by BPCM."""
+"""Runs torch's own distributed tests on three ranks, with Gloo's place taken by BPCM.
+
+It prints "passed", "failed" or "skipped" and the name for each. torch_suite.txt has the lines that
+are expected, without the skips.
+"""
 
 import multiprocessing
 import os
@@ -34,7 +38,10 @@ if __name__ == "__main__":
     names = sys.argv[1:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
     result = unittest.TestResult()
     unittest.TestSuite(map(Suite, names)).run(result)
-    failed = result.failures + result.errors
-    for test, trace in failed:
-        print(f"failed: {test._testMethodName}\n{trace[-700:]}")
-    print(result.testsRun - len(failed) - len(result.skipped), "passed")
+    outcomes = dict.fromkeys(names, "passed")
+    outcomes |= {test._testMethodName: "skipped" for test, _ in result.skipped}
+    for test, trace in result.failures + result.errors:
+        outcomes[test._testMethodName] = "failed"
+        print(f"{test._testMethodName}:\n{trace[-700:]}", file=sys.stderr)
+    for name, outcome in outcomes.items():
+        print(outcome, name)

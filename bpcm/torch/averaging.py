@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bpcm.communicator import Communicator
 from bpcm.errors import ArgumentError
 from bpcm.startup import init
-from bpcm.torch.internals import untraced
+from bpcm.torch import internals, ordering
 from bpcm.torch.joining import communicator_for
 from bpcm.torch.replicas import Averaging
 
@@ -49,7 +49,7 @@ class Figures(NamedTuple):
     squared_drift: float
 
 
-@untraced
+@internals.untraced
 class KStepAverager:
     """Call `step()` after each `optimizer.step()`, and `finish()` when the data runs out.
 
@@ -73,7 +73,9 @@ class KStepAverager:
         if not isinstance(k, int) or k < 1 or (self._adaptive and min(self._adaptive) <= 0):
             raise ArgumentError(f"k={k!r} and adaptive={adaptive!r} must be above 0, and k whole")
         self.comm = comm or (
-            communicator_for(process_group, {}) if dist.is_initialized() else init()
+            communicator_for(process_group, {})
+            if process_group or dist.is_initialized()
+            else init()
         )
         self.k, self._model, self._overlap = k, model, overlap
         #: What the program should multiply its batch size by.
@@ -81,6 +83,7 @@ class KStepAverager:
         self._steps, self._since = 0, time.perf_counter()
         self._seconds = self._squared_drift = 0.0
         self._pending: Averaging | None = None
+        ordering.wait(self.comm)
         self._check_agreement()
         for tensor in (*model.parameters(), *model.buffers()):
             self.comm.broadcast(tensor.data)
@@ -136,6 +139,7 @@ class KStepAverager:
         timed = is_training * seconds, is_training * self._steps
         figures = Figures(weight, is_training, *timed, self._seconds, self._squared_drift)
         remember = self._overlap or bool(self._adaptive)
+        ordering.wait(self.comm)
         self._pending = Averaging(self._model).start(self.comm, figures, remember)
         self._steps, self._since = 0, time.perf_counter()
 

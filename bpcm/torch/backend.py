@@ -1,25 +1,20 @@
 """The torch.distributed backend "bpcm": torch's operations in terms of a communicator."""
 
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FakeProcessGroup
-from torch.autograd import profiler
 
 from bpcm.buffers import copy_tensors
-from bpcm.communicator import Communicator
-from bpcm.control.rendezvous import StoreRendezvous
 from bpcm.engine.work import JointWork, Work
-from bpcm.errors import ArgumentError
-from bpcm.startup import join
-from bpcm.torch import profiling
-from bpcm.torch.futures import CallbackOrder
-from bpcm.torch.internals import untraced
+from bpcm.errors import ArgumentError, BpcmError
+from bpcm.torch import internals
+from bpcm.torch.group import GroupBase
+from bpcm.torch.overloads import bind
 from bpcm.torch.sparse import allreduce_sparse
 from bpcm.torch.work import TorchWork
 
@@ -31,75 +26,58 @@ _OPS |= {_OP.BAND: "band", _OP.BOR: "bor", _OP.BXOR: "bxor", _OP.PREMUL_SUM: "pr
 _TOO_LARGE_TO_STAGE = 2**20
 
 
-def create(options: Any) -> "BpcmGroup":
-    chosen = options.timeout != dist.default_pg_timeout
-    timeout = options.timeout.total_seconds() if chosen else None
-    world = dist.group.WORLD
-    if isinstance(world, BpcmGroup):
-        members = options.global_ranks_in_group or range(world.size())
-        comm = world.comm.subgroup(members, options.group_id, timeout)
-    else:
-        rendezvous = StoreRendezvous(options.store, options.group_rank, options.group_size)
-        comm = join(rendezvous, timeout=timeout, startup_timeout=timeout and max(timeout, 30))
-    return BpcmGroup(comm, options.store)
+@internals.untraced
+@internals.with_other_names
+class BpcmGroup(GroupBase):
+    """`bpcm.torch.overloads` lists the arguments that each operation takes."""
 
+    def allreduce(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, opts = bind("allreduce", given, named)
+        return self._allreduce("allreduce", tensors, opts)
 
-@untraced
-class BpcmGroup(dist.ProcessGroup):
-    def __init__(self, comm: Communicator, store: Any) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        self.comm, self._store, self._order = comm, store, CallbackOrder()
-        self._name = self._description = ""
-        #: By thread: the profiler's record of the call that it is in.
-        self._profiled: dict[int, Callable[[Work | None], None]] = {}
-        # torch asks for a backend to learn which devices a group serves. It must do no work.
-        refusing: Any = FakeProcessGroup.Options()  # type: ignore[call-arg]
-        refusing.error_on_collective = True
-        stand_in = FakeProcessGroup._create_internal(comm.rank, comm.size, refusing)  # type: ignore[call-arg]
-        for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, stand_in)
-        self._set_default_backend(self.BackendType.CUSTOM)
+    def allreduce_coalesced(self, *given: Any, **named: Any) -> TorchWork:
+        return self._allreduce("allreduce_coalesced", *bind("allreduce_coalesced", given, named))
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> TorchWork:
-        tensors, later = _listed(tensors), self._begin(opts)
-        works = []
-        for x in tensors:
-            name, x = _reduction(op or opts, x, in_place=True)
-            if x.is_sparse:
-                allreduce_sparse(self.comm, x, name)
-            else:
-                works.append(self.comm.allreduce(x, name, async_op=later))
-        return self._handle(works, tensors)
+    def broadcast(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, opts = bind("broadcast", given, named)
+        call = self.begin("broadcast", opts, tensors, tensors)
+        work = self.comm.broadcast(_only(tensors), opts.rootRank, async_op=call.later)
+        return self._handle(call, [work], tensors)
 
-    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> TorchWork:
-        tensors, later = _listed(tensors), self._begin(opts)
-        return self._handle(
-            [self.comm.broadcast(_only(tensors), _root(opts, root), async_op=later)], tensors
+    def reduce(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, opts = bind("reduce", given, named)
+        call, root = self.begin("reduce", opts, tensors, tensors), opts.rootRank
+        name, x = _reduction(opts, _only(tensors), in_place=root == self.comm.rank)
+        return self._handle(call, [self.comm.reduce(x, root, name, async_op=call.later)], tensors)
+
+    def barrier(self, *given: Any, **named: Any) -> TorchWork:
+        (opts,) = bind("barrier", given, named)
+        call = self.begin("barrier", opts, None, None)
+        return self._handle(call, [self.comm.barrier(async_op=call.later)], [])
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier that times out names all absent ranks, and on every rank."""
+        BpcmGroup.barrier(self, timeout).wait()
+
+    def all_gather_single(self, *given: Any, **named: Any) -> TorchWork:
+        out, x, opts = bind("all_gather_single", given, named)
+        call = self.begin("all_gather_single", opts, out, x)
+        return self._handle(call, [self.comm.allgather(out, x, async_op=call.later)], [out])
+
+    def all_gather_single_coalesced(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("all_gather_single_coalesced", given, named)
+        call, pairs = (
+            self.begin("all_gather_single_coalesced", opts, outs, xs),
+            zip(outs, xs, strict=True),
         )
+        works = [self.comm.allgather(out, x, async_op=call.later) for out, x in pairs]
+        return self._handle(call, works, outs)
 
-    def reduce(self, tensors: Any, opts: Any = None, root: int = 0, op: Any = None) -> TorchWork:
-        tensors, later, root = _listed(tensors), self._begin(opts), _root(opts, root)
-        name, x = _reduction(op or opts, _only(tensors), in_place=root == self.comm.rank)
-        return self._handle([self.comm.reduce(x, root, name, async_op=later)], tensors)
-
-    def barrier(self, opts: Any = None) -> TorchWork:
-        return self._handle([self.comm.barrier(async_op=self._begin(opts))], [])
-
-    def all_gather_single_coalesced(
-        self, outs: list[Tensor], xs: list[Tensor], opts: Any = None
-    ) -> TorchWork:
-        later = self._begin(opts)
-        return self._handle(
-            [self.comm.allgather(out, x, async_op=later) for out, x in zip(outs, xs, strict=True)],
-            outs,
-        )
-
-    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> TorchWork:
-        return self.all_gather_single_coalesced([out], [x], opts)
-
-    def allgather(self, outs: Any, xs: Any, opts: Any = None) -> TorchWork:
-        blocks = outs if isinstance(outs[0], Tensor) else _only(outs)
-        x, later = _only(_listed(xs)), self._begin(opts)
+    def allgather(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("allgather", given, named)
+        call, blocks, x = self.begin("allgather", opts, outs, xs), _only(outs), _only(xs)
         uneven = any(block.numel() != x.numel() for block in self._one_each(blocks, x))
         if uneven or x.nbytes >= _TOO_LARGE_TO_STAGE:
             own = blocks[self.comm.rank]
@@ -107,160 +85,155 @@ class BpcmGroup(dist.ProcessGroup):
             works = [
                 self.comm.broadcast(block, root, async_op=True) for root, block in enumerate(blocks)
             ]
-            if not later:
+            if not call.later:
                 JointWork(works).wait()
-            return self._handle(works, blocks)
+            return self._handle(call, works, blocks)
         flat = x.new_empty(len(blocks), x.numel())
-        return self._handle([self.comm.allgather(flat, x, async_op=later)], blocks, flat)
+        return self._handle(call, [self.comm.allgather(flat, x, async_op=call.later)], blocks, flat)
 
-    def allgather_coalesced(
-        self, outs: list[list[Tensor]], xs: list[Tensor], opts: Any = None
-    ) -> TorchWork:
+    def allgather_coalesced(self, *given: Any, **named: Any) -> TorchWork:
         """`outs[rank][i]` gets that rank's `xs[i]`."""
+        outs, xs, opts = bind("allgather_coalesced", given, named)
         if len(outs) != self.comm.size or any(
             [t.shape for t in row] != [x.shape for x in xs] for row in outs
         ):
             raise ArgumentError("allgather_coalesced needs, for each rank, tensors like its inputs")
-        later, flats = self._begin(opts), [x.new_empty(len(outs), x.numel()) for x in xs]
+        call = self.begin("allgather_coalesced", opts, outs, xs)
+        flats = [x.new_empty(len(outs), x.numel()) for x in xs]
         works = [
-            self.comm.allgather(flat, x, async_op=later) for flat, x in zip(flats, xs, strict=True)
+            self.comm.allgather(flat, x, async_op=call.later)
+            for flat, x in zip(flats, xs, strict=True)
         ]
-        blocks = [row[i] for i in range(len(xs)) for row in outs]
-        return self._handle(works, blocks, [block for flat in flats for block in flat])
+        blocks = [block for row in outs for block in row]
+        staged = [flat[rank] for rank in range(len(outs)) for flat in flats]
+        return self._handle(call, works, blocks, staged)
 
-    def reduce_scatter_single_coalesced(
-        self, outs: list[Tensor], xs: list[Tensor], opts: Any = None
-    ) -> TorchWork:
-        later, works = self._begin(opts), []
-        for out, x in zip(outs, xs, strict=True):
-            name, x = _reduction(opts, x, in_place=False)
-            works.append(self.comm.reduce_scatter(out, x, name, async_op=later))
-        return self._handle(works, outs)
+    def reduce_scatter_single(self, *given: Any, **named: Any) -> TorchWork:
+        out, x, opts = bind("reduce_scatter_single", given, named)
+        call = self.begin("reduce_scatter_single", opts, out, x)
+        return self._reduce_scatter(call, [out], [x], opts)
 
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([out], [x], opts)
+    def reduce_scatter_single_coalesced(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("reduce_scatter_single_coalesced", given, named)
+        call = self.begin("reduce_scatter_single_coalesced", opts, outs, xs)
+        return self._reduce_scatter(call, outs, xs, opts)
 
-    def reduce_scatter(
-        self, outs: list[Tensor], xs: list[list[Tensor]], opts: Any = None
-    ) -> TorchWork:
-        out = _only(outs)
+    def reduce_scatter(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("reduce_scatter", given, named)
+        call, out, works = self.begin("reduce_scatter", opts, outs, xs), _only(outs), []
         blocks = self._one_each(_only(xs), out)
         if all(block.numel() == out.numel() for block in blocks):
-            return self.reduce_scatter_single(out, _joined(blocks), opts)
-        later, works = self._begin(opts), []
+            return self._reduce_scatter(call, outs, [_joined(blocks)], opts)
         copy_tensors([out], [blocks[self.comm.rank]])
         for root, block in enumerate(blocks):
             name, x = _reduction(
                 opts, out if root == self.comm.rank else block, root == self.comm.rank
             )
-            works.append(self.comm.reduce(x, root, name, async_op=later))
-        return self._handle(works, outs)
+            works.append(self.comm.reduce(x, root, name, async_op=call.later))
+        return self._handle(call, works, outs)
 
-    def gather(self, outs: list[list[Tensor]], xs: list[Tensor], opts: Any) -> TorchWork:
-        x, later, root = _only(xs), self._begin(opts), opts.rootRank
+    def gather(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("gather", given, named)
+        call, x, root = self.begin("gather", opts, outs, xs), _only(xs), opts.rootRank
         blocks = self._one_each(_only(outs), x, equal=True) if root == self.comm.rank else []
         if x.nbytes >= _TOO_LARGE_TO_STAGE:
             work = self.comm.alltoallv(
-                blocks or self._only_for(None), self._only_for(root, x), async_op=later
+                blocks or self._only_for(None), self._only_for(root, x), async_op=call.later
             )
-            return self._handle([work], blocks)
+            return self._handle(call, [work], blocks)
         flat = x.new_empty(len(blocks), x.numel())
-        return self._handle([self.comm.gather(flat, x, root, async_op=later)], blocks, flat)
+        work = self.comm.gather(flat, x, root, async_op=call.later)
+        return self._handle(call, [work], blocks, flat)
 
-    def scatter(self, outs: list[Tensor], xs: list[list[Tensor]], opts: Any) -> TorchWork:
-        out, later, root = _only(outs), self._begin(opts), opts.rootRank
+    def gather_single(self, *given: Any, **named: Any) -> TorchWork:
+        out, x, opts = bind("gather_single", given, named)
+        call, root = self.begin("gather_single", opts, out, x), opts.rootRank
+        work = self.comm.gather(out, x, root, async_op=call.later)
+        return self._handle(call, [work], [out] if root == self.comm.rank else [])
+
+    def scatter(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("scatter", given, named)
+        call, out, root = self.begin("scatter", opts, outs, xs), _only(outs), opts.rootRank
         blocks = self._one_each(_only(xs), out, equal=True) if root == self.comm.rank else []
         if out.nbytes >= _TOO_LARGE_TO_STAGE:
             work = self.comm.alltoallv(
-                self._only_for(root, out), blocks or self._only_for(None), async_op=later
+                self._only_for(root, out), blocks or self._only_for(None), async_op=call.later
             )
         else:
-            work = self.comm.scatter(out, _joined(blocks) if blocks else None, root, async_op=later)
-        return self._handle([work], outs)
+            x = _joined(blocks) if blocks else None
+            work = self.comm.scatter(out, x, root, async_op=call.later)
+        return self._handle(call, [work], outs)
 
-    def alltoall(self, outs: list[Tensor], xs: list[Tensor], opts: Any = None) -> TorchWork:
-        return self._handle([self.comm.alltoallv(outs, xs, async_op=self._begin(opts))], outs)
+    def alltoall(self, *given: Any, **named: Any) -> TorchWork:
+        outs, xs, opts = bind("alltoall", given, named)
+        call = self.begin("alltoall", opts, outs, xs)
+        return self._handle(call, [self.comm.alltoallv(outs, xs, async_op=call.later)], outs)
 
-    def all_to_all_single(
-        self, out: Tensor, x: Tensor, out_rows: list[int], x_rows: list[int], opts: Any = None
-    ) -> TorchWork:
-        later = self._begin(opts)
+    def all_to_all_single(self, *given: Any, **named: Any) -> TorchWork:
+        out, x, out_rows, x_rows, opts = bind("all_to_all_single", given, named)
+        call = self.begin("all_to_all_single", opts, out, x)
         if not out_rows and not x_rows:
-            return self._handle([self.comm.alltoall(out, x, async_op=later)], [out])
+            return self._handle(call, [self.comm.alltoall(out, x, async_op=call.later)], [out])
         # The pairs' messages are independent, so none may overwrite what another has yet to send.
         shared = out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
         outs, xs = (
             tensor.detach().split(rows) if rows else tensor.detach().tensor_split(self.comm.size)
             for tensor, rows in ((out, out_rows), (x.clone() if shared else x, x_rows))
         )
-        return self._handle([self.comm.alltoallv(outs, xs, async_op=later)], [out])
+        return self._handle(call, [self.comm.alltoallv(outs, xs, async_op=call.later)], [out])
 
-    def send(self, tensors: list[Tensor], dst: int, tag: int) -> TorchWork:
-        return TorchWork(profiling.start("send", self.comm.send, _only(tensors), dst, tag), tensors)
+    def send(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, dst, tag = bind("send", given, named)
+        call = self.begin("send", None, None, tensors)
+        return self._handle(
+            call, [self.comm.send(_only(tensors), dst, tag, async_op=True)], tensors
+        )
 
-    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> TorchWork:
-        work = profiling.start("recv", self.comm.recv, _only(tensors), src, tag)
-        return TorchWork(work, tensors, None, -1 if src is None else src)
+    def recv(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, src, tag = bind("recv", given, named)
+        call = self.begin("recv", None, tensors, None)
+        call.source = src
+        return self._handle(
+            call, [self.comm.recv(_only(tensors), src, tag, async_op=True)], tensors
+        )
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> TorchWork:
-        return self.recv(tensors, None, tag)
+    def recv_anysource(self, *given: Any, **named: Any) -> TorchWork:
+        tensors, tag = bind("recv_anysource", given, named)
+        call = self.begin("recv_anysource", None, tensors, None)
+        work = self.comm.recv(_only(tensors), None, tag, async_op=True)
+        return self._handle(call, [work], tensors)
 
-    allreduce_coalesced = allreduce
-    # Their names before torch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    def _allreduce(self, operation: str, tensors: list[Tensor], opts: Any) -> TorchWork:
+        call, works = self.begin(operation, opts, tensors, tensors), []
+        for x in tensors:
+            name, x = _reduction(opts, x, True)
+            if x.is_sparse:
+                allreduce_sparse(self.comm, x, name)
+            else:
+                works.append(self.comm.allreduce(x, name, async_op=call.later))
+        return self._handle(call, works, tensors)
 
-    def shutdown(self) -> None:
-        self.comm.close()
-
-    def abort(self) -> None:
-        self.comm.abort()
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    def getBackendName(self) -> str:
-        return "bpcm"
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    def _begin(self, opts: Any) -> bool:
-        """Whether the call is asynchronous."""
-        if self._order.pending:
-            self._order.wait()
-        if profiler._is_profiler_enabled:
-            self._profiled[threading.get_ident()] = profiling.begin(sys._getframe(1).f_code.co_name)
-        return getattr(opts, "asyncOp", True)
+    def _reduce_scatter(
+        self, call: TorchWork, outs: list[Tensor], xs: list[Tensor], opts: Any
+    ) -> TorchWork:
+        works = []
+        for out, x in zip(outs, xs, strict=True):
+            name, x = _reduction(opts, x, in_place=False)
+            works.append(self.comm.reduce_scatter(out, x, name, async_op=call.later))
+        return self._handle(call, works, outs)
 
     def _handle(
-        self, works: list[Work | None], results: list[Tensor], staged: Any = None
+        self, call: TorchWork, works: list[Work | None], results: list[Tensor], staged: Any = None
     ) -> TorchWork:
         """`staged` is copied into `results` once the works are done."""
-        running = [work for work in works if work]
-        finish: Callable[[], None] | None = None
-        if staged is not None and running:
-            finish = lambda: copy_tensors(results, staged)  # noqa: E731
+        call.tensors = results
+        if any(works):
+            running = [work for work in works if work]
+            finish = None if staged is None else partial(_copy_back, results, staged)
+            call.work = JointWork(running, finish) if finish or len(running) > 1 else running[0]
         elif staged is not None:
             copy_tensors(results, staged)
-        work = (
-            JointWork(running, finish) if finish or len(running) > 1 else next(iter(running), None)
-        )
-        if self._profiled and (end_with := self._profiled.pop(threading.get_ident(), None)):
-            end_with(work)
-        return TorchWork(work, results, self._order)
+        return self.started(call)
 
     def _only_for(self, rank: int | None, x: Tensor | None = None) -> list[Tensor | None]:
         return [x if each == rank else None for each in range(self.comm.size)]
@@ -279,28 +252,28 @@ class BpcmGroup(dist.ProcessGroup):
         return blocks
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
 def _only(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise ArgumentError(f"a rank passes one tensor, or one list, not {len(items)}")
     return items[0]
 
 
+def _copy_back(results: list[Tensor], staged: Any) -> None:
+    """It may run in the background, where only BPCM's errors are kept for the waiter."""
+    try:
+        copy_tensors(results, staged)
+    except Exception as error:
+        raise BpcmError(f"the result could not be copied to its tensors: {error}") from error
+
+
 def _joined(blocks: list[Tensor]) -> Tensor:
     return torch.cat([block.detach().reshape(-1) for block in blocks])
 
 
-def _root(opts: Any, otherwise: int) -> int:
-    return opts if isinstance(opts, int) else getattr(opts, "rootRank", otherwise)
-
-
 def _reduction(opts: Any, x: Tensor, in_place: bool) -> tuple[str, Tensor]:
-    """The op's name, and the tensor to reduce with it. `opts` may also be an op, or None."""
-    op = getattr(opts, "reduceOp", opts)
-    name = "sum" if op is None else _OPS[getattr(op, "op", op)]
+    """The op's name, and the tensor to reduce with it."""
+    op = opts.reduceOp
+    name = _OPS[op.op]
     if name != "premul":
         return name, x
     return "sum", x.detach().mul_(op.factor) if in_place else x.detach() * op.factor

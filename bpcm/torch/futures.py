@@ -1,69 +1,226 @@
-"""Turns BPCM's work into torch's futures."""
+"""Turns BPCM's work into torch's futures, whose callbacks keep the order of `ordering`."""
 
+import logging
 import threading
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from bpcm.communicator import Communicator
 from bpcm.engine.work import Work
 from bpcm.errors import BpcmError
+from bpcm.torch import internals, ordering
 
-#: A callback may wait for another future, so each needs a thread. Idle ones are reused.
-_completers = ThreadPoolExecutor(1024, "bpcm-future")
-_this_thread = threading.local()
+_log = logging.getLogger("bpcm")
+
+#: The error that a communicator's futures have failed with, or None once one of them has raised it.
+_unreported: "weakref.WeakKeyDictionary[Communicator, Exception | None]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
-class Completion:
-    """A future, and whether its callbacks have run."""
+def note_reported(comm: Communicator) -> Exception | None:
+    """Returns the failure of a future that the program has not been told of before."""
+    error, _unreported[comm] = _unreported.get(comm), None
+    return error
+
+
+def wait_and_report(work: Work, comm: Communicator, seconds: float | None = None) -> Any:
+    """For a caller that passes a failure on to the program."""
+    try:
+        return work.wait(seconds)
+    except BpcmError:
+        note_reported(comm)
+        raise
+
+
+class Origin(NamedTuple):
+    """What a future hands down to the futures that are made from it."""
+
+    #: The communicators of the collectives that it follows. Without any, its callbacks are not
+    #: ordered: a message may well be sent only after the receiver's next collective.
+    comms: Sequence[Hashable]
+    works: Sequence[Work]
+    #: Its GPUs.
+    devices: Sequence[torch.device]
+
+
+class _Failure:
+    """The value of a future that has failed.
+
+    Python cannot put an error into a future that C++ code would see, and DDP crashes on a value
+    that holds no tensor. But DDP pickles the value to find its tensors, and that can raise.
+
+    It has only the error's text. The traceback leads back to the future, and the garbage collector
+    cannot see a cycle that passes through C++.
+    """
+
+    def __init__(self, text: str, comm: Communicator | None) -> None:
+        self._text, self._comm, self._was_seen = text, comm, False
+
+    def report(self) -> str:
+        self._was_seen = True
+        if self._comm:
+            note_reported(self._comm)
+        return self._text
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(self.report())
+
+    def __str__(self) -> str:
+        """For DDP's error if a hook has returned the future."""
+        return f"the result of a failed operation ({self.report()})"
+
+    def __del__(self) -> None:
+        if not self._was_seen and not self._comm:
+            _log.error("a future failed, and nobody waited for it: %s", self._text)
+
+
+def _raise_failure(value: object) -> None:
+    if isinstance(value, _Failure):
+        raise RuntimeError(value.report())
+
+
+@internals.untraced
+class OrderedFuture(torch.futures.Future[Any]):
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(devices=list(origin.devices))
+        self.origin = origin
+        self._completed = ordering.Signal()
+        self._first_to_complete = threading.Lock()
+        self._failed: tuple[Exception, _Failure] | None = None
+        internals.check_value_with(self, _raise_failure)
+
+    def wait(self) -> Any:
+        self.wait_until_done()
+        return self.value() if self._failed else super().wait()
+
+    def value(self) -> Any:
+        if not self._failed:
+            return super().value()
+        error, failure = self._failed
+        failure.report()
+        raise error
+
+    def wait_until_done(self) -> None:
+        """Unlike torch's wait, this lets Ctrl-C through."""
+        self._completed.wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> "OrderedFuture":
+        chained = OrderedFuture(self.origin)
+
+        def result() -> Any:
+            try:
+                return callback(self)
+            except BpcmError:
+                raise
+            except BaseException as error:  # torch's own futures raise this type and text
+                text = "Got the following error when running the callback"
+                raise RuntimeError(f"{text}: {type(error).__name__}: {error}") from error
+
+        self._schedule(lambda: chained.complete(result))
+        return chained
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        def run() -> None:
+            try:
+                callback(self)
+            except BaseException:
+                _log.exception("a future's callback raised")
+
+        self._schedule(run)
+
+    def complete(self, result: Callable[[], Any], comm: Communicator | None = None) -> None:
+        """With what `result` returns or raises. `comm` is to report a failure that nobody sees."""
+        if not self._first_to_complete.acquire(blocking=False):
+            return
+        try:
+            self.set_result(result())
+        except BaseException as error:
+            cause = error if isinstance(error, Exception) else RuntimeError(repr(error))
+            self._failed = cause, _Failure(f"{type(cause).__name__}: {cause}", comm)
+            if comm:
+                _unreported.setdefault(comm, cause)
+            if not self.done():
+                self.set_result(self._failed[1])
+        finally:
+            self._completed.set()
+
+    def _schedule(self, callback: Callable[[], None]) -> None:
+        def run() -> None:
+            # The future is complete, so torch calls it here, on streams that follow the result.
+            torch.futures.Future.add_done_callback(self, internals.untraced(lambda _: callback()))
+
+        comms, works, _ = self.origin
+        if self.done():
+            if comms:
+                ordering.wait(*comms)
+            run()
+        elif comms:
+            ordering.run_in_turn(self._completed, run, comms, works)
+        else:
+            self._completed.then(lambda: ordering.run_elsewhere(run))
+
+
+@internals.untraced
+class WorkFuture(OrderedFuture):
+    """The future of an operation. `result` is a tensor or a list of them."""
 
     def __init__(
-        self, work: Work | None, result: Any, device: torch.device, may_block: bool
+        self,
+        work: Work | None,
+        result: Any,
+        device: torch.device | None,
+        comm: Communicator,
+        is_collective: bool = True,
     ) -> None:
-        """`may_block`: the future's callbacks might."""
-        self._work, self._result = work, result
-        devices: Any = [device] if device.type == "cuda" else None
-        self._source: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-        # DDP crashes on a future that was given an exception, but not on one chained to it.
-        self.future = self._source.then(lambda done: done.value())
-        self.callbacks_ran = threading.Event()
-        if not work or work.done():
-            self._complete()
+        gpus = [device] if device and device.type == "cuda" else []
+        super().__init__(Origin([comm] * is_collective, [work] if work else [], gpus))
+        internals.wrap_collect_all(_collected)
+        self._work, self._result, self._comm = work, result, comm
+        if work and not work.done():
+            work.add_done_callback(self._finish)
         else:
-            work.add_done_callback(self._complete_elsewhere if may_block else self._complete)
+            self._finish()
 
-    def _complete(self, _: object = None) -> None:
-        try:
-            if self._work:
+    def wait_until_done(self) -> None:
+        # Waiting for the work moves it on, even if this is the thread that completes futures.
+        if self._work and not self.done():
+            with suppress(Exception):  # the future gets it
                 self._work.wait()
-        except BpcmError as error:
-            self._source.set_exception(error)
-        else:
-            self._source.set_result(self._result)
-        finally:
-            self.callbacks_ran.set()
+            self._finish()
+        super().wait_until_done()
 
-    def _complete_elsewhere(self, _: object) -> None:
-        def complete() -> None:
-            _this_thread.runs_callbacks = True
-            self._complete()
+    def _finish(self, _: object = None) -> None:
+        self.complete(self._outcome, self._comm)
 
-        try:
-            _completers.submit(complete)
-        except RuntimeError:  # the interpreter is exiting
-            self._complete()
+    def _outcome(self) -> Any:
+        if self._work:
+            self._work.wait()
+        return self._result
 
 
-class CallbackOrder:
-    """Callbacks may start collectives, as PowerSGD's do, and all ranks must start them in the same
-    order. So a collective waits until the callbacks of those before it have run."""
+def _collected(all_done: Any, futures: list[Any]) -> Any:
+    """`collect_all` makes its future in C++, where no subclass would see callbacks being added."""
+    origins = [future.origin for future in futures if isinstance(future, OrderedFuture)]
+    if not origins:
+        return all_done
+    comms, works, devices = (
+        list(dict.fromkeys(chain(*parts))) for parts in zip(*origins, strict=True)
+    )
+    # A future of another kind may be waiting for the program's next collective.
+    is_ordered = len(origins) == len(futures) and all(origin.comms for origin in origins)
+    collected = OrderedFuture(Origin(comms * is_ordered, works, devices))
 
-    def __init__(self) -> None:
-        self.pending: deque[Completion] = deque()
+    def result() -> list[Any]:
+        for future in futures:
+            if future.done():  # one that has failed in C++ completes `all_done` early
+                future.value()
+        return futures
 
-    def wait(self) -> None:
-        while self.pending and not hasattr(_this_thread, "runs_callbacks"):
-            with suppress(IndexError):
-                self.pending.popleft().callbacks_ran.wait()
+    all_done.add_done_callback(lambda _: collected.complete(result))
+    return collected

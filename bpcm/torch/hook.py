@@ -13,9 +13,8 @@ from bpcm.communicator import Communicator
 from bpcm.engine.work import Work
 from bpcm.errors import ArgumentError
 from bpcm.job.submitter import IN_STEP
-from bpcm.torch import profiling
-from bpcm.torch.futures import Completion
-from bpcm.torch.internals import untraced
+from bpcm.torch import internals, ordering, profiling
+from bpcm.torch.futures import WorkFuture, wait_and_report
 from bpcm.torch.joining import communicator_for
 from bpcm.torch.pipeline import Pair, Pipeline, pairs_of
 from bpcm.torch.sparse import allreduce_sparse
@@ -74,9 +73,10 @@ def register(
     return state
 
 
-@untraced
+@internals.untraced
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients, comm, work = bucket.buffer(), state.comm, None
+    ordering.wait(comm)
     if gradients.is_sparse:
         allreduce_sparse(comm, gradients, "avg")
     else:
@@ -84,14 +84,14 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         how = {"async_op": IN_STEP, "codec": state.codec, "residual": state.residual_for(bucket)}
         work = profiling.start("allreduce", comm.allreduce, gradients, "avg", **how)
         # Under `join`, a rank whose data has run out gets here without a backward pass.
-        steps = state.pipeline and torch._C._current_graph_task_id() >= 0
+        steps = state.pipeline and internals.in_backward()
         state.in_flight.append((work, pairs_of(bucket) if steps else []))
-    future = Completion(work, gradients, gradients.device, may_block=False).future
+    future = WorkFuture(work, gradients, gradients.device, comm)
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.
         in_flight, state.in_flight = state.in_flight, []
         for each, pairs in in_flight:
-            each.wait()
+            wait_and_report(each, comm)
             if state.pipeline and pairs:
                 state.pipeline.step(pairs)
         comm.tuner.end_step()
@@ -101,7 +101,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
 def _share_with_local_peers(comm: Communicator, gradients: torch.Tensor) -> None:
     """Move a bucket, once, to where peers read it without a copy. DDP's views of it follow."""
     storage = gradients.untyped_storage()
-    if comm.would_copy(gradients) and hasattr(storage, "_swap_data_ptr_"):
+    if comm.would_copy(gradients) and internals.CAN_SWAP_MEMORY:
         shared = comm.empty(storage.nbytes(), torch.uint8).untyped_storage()
         shared.copy_(storage)
-        storage._swap_data_ptr_(shared)
+        internals.swap_memory(storage, shared)

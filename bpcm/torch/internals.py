@@ -1,12 +1,47 @@
 """Every private name of torch that BPCM uses, so that a new release is checked in one place."""
 
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
+from torch.autograd import profiler
+from torch.distributed import distributed_c10d
 
 _Code = TypeVar("_Code", bound=Callable[..., Any])
+
+#: The C++ classes of torch.distributed, of which it exports only some.
+c10d: Any = torch._C._distributed_c10d
+
+#: BPCM's methods, and the private or older names by which torch also calls them.
+OTHER_NAMES = {
+    "all_gather_single": ["_allgather_base"],
+    "all_gather_single_coalesced": ["allgather_into_tensor_coalesced"],
+    "all_to_all_single": ["alltoall_base"],
+    "gather_single": ["gather_into_tensor"],
+    "recv_anysource": ["recvAnysource"],
+    "reduce_scatter_single": ["_reduce_scatter_base"],
+    "reduce_scatter_single_coalesced": ["reduce_scatter_tensor_coalesced"],
+    "start_coalescing": ["_start_coalescing"],
+    "end_coalescing": ["_end_coalescing"],
+    "get_backend": ["_get_backend"],
+    "set_timeout": ["_set_default_timeout"],
+    "sequence_number": ["_get_sequence_number_for_group", "_get_sequence_number"],
+    "accept_setting": ["_set_sequence_number_for_group", "_enable_collectives_timing"],
+    "op_type": ["_get_op_type"],
+    "source_rank": ["_source_rank"],
+}
+
+
+def with_other_names(cls: _Code) -> _Code:
+    for name, method in list(vars(cls).items()):
+        for other in OTHER_NAMES.get(name, ()):
+            setattr(cls, other, method)
+    return cls
 
 
 def untraced(code: _Code) -> _Code:
@@ -23,3 +58,151 @@ def untraced(code: _Code) -> _Code:
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
             vars(function)["_torchdynamo_disable"] = True
     return code
+
+
+# Making process groups
+
+
+class GroupRequest(NamedTuple):
+    """What torch knows about the group that it is making, but does not tell a backend."""
+
+    #: The backend that the program has named for each device type.
+    backends: dict[str, str]
+    #: The store that the program gave, without the prefixes of the group and the device.
+    store: Any
+    #: torch's own group, with the backends that were named before BPCM.
+    group: dist.ProcessGroup
+
+
+def group_request() -> GroupRequest:
+    """Call it from a backend's creator. The stack is the only place that has these facts."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    if not frame:
+        raise LookupError("torch is not making a process group")
+    known = frame.f_locals
+    return GroupRequest(known["backend_config"].device_backend_map, known["store"], known["pg"])
+
+
+def default_store() -> Any:
+    return distributed_c10d._get_default_store()
+
+
+def unlisted_group(backends: dict[str, str], request: GroupRequest, options: Any, own: Any) -> Any:
+    """The requested group with only these backends, left out of torch's list of groups.
+
+    `options` and `own` are the two arguments of a backend's creator.
+    """
+    bound = request.group.bound_device_id
+    group, _ = distributed_c10d._new_process_group_helper(
+        options.group_size,
+        options.group_rank,
+        options.global_ranks_in_group,
+        dist.Backend(",".join(f"{device}:{name}" for device, name in backends.items())),
+        request.store,
+        options.group_id,
+        backend_options=own,
+        timeout=options.timeout,
+        device_id=bound if bound and bound.type in backends else None,
+    )
+    world = distributed_c10d._world
+    for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag):
+        del table[group]
+    for tagged in world.tags_to_pg.values():
+        if group in tagged:
+            tagged.remove(group)
+    c10d._unregister_process_group(options.group_id)
+    return group
+
+
+def backends_of(group: Any) -> dict[str, Any]:
+    """By device type."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def add_backends(group: Any, backends: dict[str, Any]) -> None:
+    """The last one becomes the group's default."""
+    for device, backend in backends.items():
+        kind = dist.Backend.backend_type_map.get(backend.name(), group.BackendType.CUSTOM)
+        group._register_backend(torch.device(device), kind, backend)
+        group._set_default_backend(kind)
+
+
+def refusing_backend(rank: int, size: int) -> Any:
+    """A C++ backend that raises for every operation."""
+    options = c10d.FakeProcessGroup.Options()
+    options.error_on_collective = True
+    return c10d.FakeProcessGroup._create_internal(rank, size, options)
+
+
+def backend_options(name: str, timeout: timedelta, ranks: Sequence[int]) -> SimpleNamespace:
+    """Like `Backend.Options`, which `dist.split_group` could not copy."""
+    return SimpleNamespace(
+        backend="bpcm", _timeout=timeout, group_name=name, global_ranks_in_group=list(ranks)
+    )
+
+
+def set_group_name(group: Any, name: str) -> None:
+    group._set_group_name(name)
+
+
+def set_group_description(group: Any, description: str) -> None:
+    group._set_group_desc(description)
+
+
+# Work and futures
+
+#: Whether a compiled graph may wait for a collective that was started outside it.
+graphs_may_wait: Callable[[], bool] = c10d._allow_inflight_collective_as_graph_input
+#: Makes the work known to `wait_in_graph` of this tensor.
+register_work: Callable[[torch.Tensor, dist.Work], None] = c10d._register_work
+
+
+def wait_in_graph(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def check_value_with(future: Any, check: Callable[[Any], None]) -> None:
+    """`check` sees the future's value, and may raise, whenever Python asks for that value."""
+    future._set_unwrap_func(check)
+
+
+@functools.cache
+def wrap_collect_all(wrap: Callable[[Any, list[Any]], Any]) -> None:
+    """From now on `collect_all(futures)` returns `wrap(its own future, futures)`."""
+    bindings: Any = torch._C
+    collect_all = bindings._collect_all
+    bindings._collect_all = untraced(lambda futures: wrap(collect_all(futures), futures))
+
+
+# The profiler, autograd and tensors
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def end_record_with(record: profiler.record_function, future: torch.futures.Future[Any]) -> None:
+    record._call_end_callbacks_on_future(future)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+#: Whether `swap_memory` works. It does not in torch 2.11.
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(storage: Any, other: torch.UntypedStorage) -> None:
+    storage._swap_data_ptr_(other)

@@ -1,7 +1,9 @@
 """The communicator that goes with a process group."""
 
+import logging
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -17,10 +19,9 @@ _shared: "weakref.WeakKeyDictionary[Any, Communicator]" = weakref.WeakKeyDiction
 
 
 def communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any]) -> Communicator:
-    if not dist.is_initialized():
-        raise StartupError("call torch.distributed.init_process_group before registering the hook")
     group = group or dist.group.WORLD
-    assert group
+    if not group:
+        raise StartupError("call torch.distributed.init_process_group before registering the hook")
     if isinstance(group, BpcmGroup) and not settings:
         return group.comm
     if not settings and group in _shared and not _shared[group].closed:
@@ -28,6 +29,18 @@ def communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any]) 
     comm = join(StoreRendezvous(group.get_group_store(), group.rank(), group.size()), **settings)
     if not settings:
         _shared[group] = comm
-    # Garbage collection may run on a thread that closing has to wait for.
-    weakref.finalize(group, threading.Thread(target=comm.close).start).atexit = False
+    weakref.finalize(group, _close_in_the_background, comm).atexit = False
     return comm
+
+
+def _close_in_the_background(comm: Communicator) -> None:
+    """Garbage collection may run on a thread that closing has to wait for."""
+
+    def close() -> None:
+        try:
+            comm.close()
+        except Exception:
+            logging.getLogger("bpcm").exception("closing a process group's communicator failed")
+
+    with suppress(RuntimeError):  # without a thread, it is closed when the program exits
+        threading.Thread(target=close, name="bpcm-close").start()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bpcm.errors import ArgumentError
+from bpcm.torch.internals import after_backward, version_of
 
 #: A parameter, and its averaged gradient in the bucket.
 Pair = tuple[Tensor, Tensor]
@@ -51,8 +52,7 @@ class Pipeline:
             )
         if not self._stepped:
             # DDP's own last callback, which writes the gradients, is not yet in the queue.
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: engine.queue_callback(self._note_state))
+            after_backward(lambda: after_backward(self._note_state))
         own_gradients = [parameter.grad for parameter, _ in pairs]
         self._narrow({parameter for parameter, _ in pairs}, keep=True)
         self._in_backward = True
@@ -91,9 +91,9 @@ class Pipeline:
         self._samples = [(g, g.clone()) for g in heapq.nsmallest(3, gradients, key=torch.numel)]
 
     def _state(self) -> object:
-        gradients = [(id(p.grad), p.grad._version) for p in self._stepped if p.grad is not None]
+        gradients = [(id(p.grad), version_of(p.grad)) for p in self._stepped if p.grad is not None]
         rates = (group.get("lr") for group in self._optimizer.param_groups)
-        return gradients, [rate._version if isinstance(rate, Tensor) else rate for rate in rates]
+        return gradients, [version_of(rate) if isinstance(rate, Tensor) else rate for rate in rates]
 
     def _narrow(self, some: set[Tensor], keep: bool) -> None:
         self._widen()  # the last step may have raised

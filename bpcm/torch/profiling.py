@@ -7,17 +7,18 @@ import torch
 from torch.autograd import profiler
 
 from bpcm.engine.work import Work
+from bpcm.torch import internals
 
 
 def begin(name: str) -> Callable[[Work | None], None]:
-    """Only if `profiler._is_profiler_enabled`. Give the result the work, if that goes on."""
+    """Only if `internals.is_profiling()`. Give the result the work, if that goes on."""
     record = profiler.record_function(f"bpcm:{name}")
     record.__enter__()
 
     def end_with(work: Work | None) -> None:
         if work:
             finished: torch.futures.Future[Any] = torch.futures.Future()
-            record._call_end_callbacks_on_future(finished)
+            internals.end_record_with(record, finished)
             work.add_done_callback(lambda _: finished.set_result(None))
         record.__exit__(None, None, None)
 
@@ -26,7 +27,7 @@ def begin(name: str) -> Callable[[Work | None], None]:
 
 def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
     """Call a communicator's operation asynchronously."""
-    end_with = begin(name) if profiler._is_profiler_enabled else None
+    end_with = begin(name) if internals.is_profiling() else None
     work = operation(*arguments, **{"async_op": True} | options)
     if end_with:
         end_with(work)

@@ -10,7 +10,7 @@ def allreduce_sparse(comm: Communicator, x: torch.Tensor, op: str) -> None:
     if op not in ("sum", "avg"):
         raise ArgumentError(f"a sparse tensor can be reduced with sum or avg, not {op}")
     ours = (x.detach() / comm.size if op == "avg" else x.detach()).coalesce()
-    layout = torch.tensor([ours._nnz(), ours.sparse_dim(), *ours.shape])
+    layout = torch.tensor([len(ours.values()), ours.sparse_dim(), *ours.shape])
     layouts = layout.new_empty(comm.size, len(layout))
     comm.allgather(layouts, layout)
     for rank, theirs in enumerate(layouts.tolist()):

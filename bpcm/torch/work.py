@@ -1,58 +1,90 @@
 """The handle that torch.distributed's calls return."""
 
-import sys
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from bpcm.communicator import Communicator
 from bpcm.engine.work import Work
 from bpcm.errors import BpcmError
-from bpcm.torch.futures import CallbackOrder, Completion
-from bpcm.torch.internals import untraced
+from bpcm.torch import futures, internals, ordering
+from bpcm.torch.overloads import OPERATIONS
+
+_making_a_future = threading.RLock()
 
 
-@untraced
+@internals.untraced
+@internals.with_other_names
 class TorchWork(dist.Work):
-    def __init__(
-        self,
-        work: Work | None,
-        tensors: list[torch.Tensor],
-        order: CallbackOrder | None = None,
-        source: int = -1,
-    ) -> None:
-        """With no `work`, it is done already."""
-        super().__init__()
-        self._work, self._tensors, self._order, self._source = work, tensors, order, source
-        self._completion: Completion | None = None
+    """The group makes it when a call begins, and fills it in."""
+
+    comm: Communicator
+    #: The group's method.
+    operation: str
+    #: How many operations the group had begun, with this one.
+    number: int
+    #: Whether the call may return before the operation is done.
+    later: bool
+    #: The operation's own, or else the group's.
+    timeout: timedelta
+    #: None if it is done already.
+    work: Work | None = None
+    tensors: list[torch.Tensor]
+    source = -1
+    #: What the profiler, the group's hooks and the like want done once the operation has started.
+    on_started: Sequence[Callable[["TorchWork"], None]] = ()
+    _future: futures.WorkFuture | None = None
+    _is_known_to_graphs = False
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """As on Gloo, its future is complete afterwards, and that future's callbacks have run."""
+        if not self.work:
+            return True
+        seconds = timeout.total_seconds() if timeout else None
         try:
-            sender = self._work and self._work.wait(timeout.total_seconds() if timeout else None)
+            self._wait_for_operation(seconds)
+            if self._future:
+                self._future.wait_until_done()
+                ordering.wait_for_callbacks(self.work, seconds)
         except TimeoutError:
             raise BpcmError(f"Timed out after {timeout}; the operation is still running") from None
-        if isinstance(sender, int):
-            self._source = sender
+        if self._is_known_to_graphs:
+            self._is_known_to_graphs = False
+            for tensor in self.tensors:  # torch keeps the work until a graph has waited for it
+                internals.wait_in_graph(tensor)
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
-        if not self._completion:
-            device = self._tensors[0].device if self._tensors else torch.device("cpu")
-            self._completion = Completion(self._work, self._tensors, device, may_block=True)
-        # A future cannot tell whether it has callbacks, so see if the caller means to add any.
-        caller = sys._getframe().f_back
-        if self._order and caller and {"then", "add_done_callback"} & set(caller.f_code.co_names):
-            self._order.pending.append(self._completion)
-        return self._completion.future
+        with _making_a_future:
+            if not self._future:
+                device = self.tensors[0].device if self.tensors else None
+                is_collective = OPERATIONS[self.operation].options is not None
+                self._future = futures.WorkFuture(
+                    self.work, self.tensors, device, self.comm, is_collective
+                )
+            return self._future
+
+    def let_graphs_wait(self) -> None:
+        self._is_known_to_graphs = True
+        for tensor in self.tensors:
+            internals.register_work(tensor, self)
 
     def is_completed(self) -> bool:
-        return not self._work or self._work.done()
+        if self.work and not self.work.done():
+            return False
+        if self._future:
+            self._future.wait_until_done()
+        return True
 
     def exception(self) -> Any:
         try:
-            self.is_completed() and self.wait()
-        except BpcmError as error:
+            if self.is_completed():
+                self._wait_for_operation(None)
+        except Exception as error:
             return error
         return None
 
@@ -60,15 +92,24 @@ class TorchWork(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[torch.Tensor]:
-        return self._tensors
+        return self.tensors
 
     def source_rank(self) -> int:
-        self.wait()
-        return self._source
+        self._wait_for_operation(None)
+        return self.source
 
-    _source_rank = source_rank
+    def op_type(self) -> int:
+        return OPERATIONS[self.operation].op_type
+
+    def sequence_number(self) -> int:
+        return self.number
 
     def synchronize(self) -> None:
         self.wait()
 
     block_current_stream = synchronize
+
+    def _wait_for_operation(self, seconds: float | None) -> None:
+        sender = self.work and futures.wait_and_report(self.work, self.comm, seconds)
+        if isinstance(sender, int):
+            self.source = sender

@@ -1,0 +1,281 @@
+"""All of a process group but its operations: names, backends, timeouts, hooks, splits, its end."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+
+from bpcm.communicator import Communicator
+from bpcm.control.rendezvous import StoreRendezvous
+from bpcm.engine.work import JointWork
+from bpcm.errors import ArgumentError
+from bpcm.startup import join
+from bpcm.torch import futures, internals, ordering, profiling
+from bpcm.torch.overloads import OPERATIONS, tensors_in
+from bpcm.torch.routing import route
+from bpcm.torch.timeouts import UNSET, Timeouts, chosen_seconds
+from bpcm.torch.work import TorchWork
+
+DEVICES = ("cpu", "cuda")
+
+
+class Setup(NamedTuple):
+    store: Any
+    timeout: timedelta
+    #: The members' ranks in the default group. Empty if this is not a subgroup of that.
+    global_ranks: Sequence[int]
+    #: The device types that BPCM serves.
+    devices: Sequence[str]
+    #: torch's own process group, with the backends of the other device types.
+    others: Any
+    bound_device: torch.device | None
+
+
+def start_job(store: Any, rank: int, size: int, timeout: timedelta) -> Communicator:
+    seconds = chosen_seconds(timeout)
+    rendezvous = StoreRendezvous(store, rank, size)
+    return join(rendezvous, timeout=seconds, startup_timeout=seconds and max(seconds, 30))
+
+
+@internals.untraced
+@internals.with_other_names
+class GroupBase(dist.ProcessGroup):
+    def __init__(self, comm: Communicator, setup: Setup) -> None:
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
+        self.comm, self._setup, self._others = comm, setup, setup.others
+        self._timeouts = Timeouts(comm, setup.timeout)
+        self._name = self._description = ""
+        self._calls = 0
+        self._splits: Counter[tuple[int, ...]] = Counter()
+        self._pre_hooks: dict[int, Callable[[Any], None]] = {}
+        self._post_hooks: dict[int, Callable[[Any], None]] = {}
+        self._coalesced: list[TorchWork] | None = None
+        #: Whether there are hooks, or calls are being coalesced.
+        self._is_watched = False
+        self.bound_device_id = setup.bound_device
+        self._backends = internals.backends_of(self._others) if self._others else {}
+        # C++ code learns from a group's backends which devices it serves. Ours must do no work.
+        self._stand_in = internals.refusing_backend(comm.rank, comm.size)
+        internals.add_backends(self, self._backends | dict.fromkeys(setup.devices, self._stand_in))
+        present = DEVICES if torch.cuda.is_available() else ("cpu",)
+        if self._others or not set(present) <= set(setup.devices):
+            route(self, setup.devices, self._others)
+
+    def begin(self, operation: str, opts: Any, outputs: Any, inputs: Any) -> TorchWork:
+        """Every operation calls this first, and `started` last. A message has no `opts`."""
+        call = TorchWork()
+        call.comm, call.operation, call.timeout = self.comm, operation, self._timeouts.default
+        if opts is None:
+            call.later = True
+        else:
+            if ordering.pending:
+                ordering.wait(self.comm)
+            call.later = opts.asyncOp
+            if opts.timeout != UNSET:
+                call.later, call.timeout = True, opts.timeout
+                call.on_started = [lambda call: self._timeouts.limit(call.work, call.timeout)]
+        call.number = self._calls = self._calls + 1
+        if self._is_watched:
+            self._run_pre_hooks(call, opts, outputs, inputs)
+            call.on_started = [*call.on_started, self._run_post_hooks]
+        if internals.is_profiling():
+            end_with = profiling.begin(operation)
+            call.on_started = [*call.on_started, lambda call: end_with(call.work)]
+        return call
+
+    def started(self, call: TorchWork) -> TorchWork:
+        for action in call.on_started:
+            action(call)
+        if call.work and internals.graphs_may_wait():
+            call.let_graphs_wait()
+        return call
+
+    def start_coalescing(self, device_type: torch.device | None = None) -> None:
+        """The operations still start at once, as none of them holds up a later one's peer."""
+        self._coalesced = []
+        self._note_watchers()
+
+    def end_coalescing(self, device_type: torch.device | None = None) -> TorchWork:
+        calls, self._coalesced = self._coalesced, None
+        self._note_watchers()
+        if calls is None:
+            raise ArgumentError("coalescing was not started")
+        joint = TorchWork()
+        joint.comm, joint.operation, joint.number = self.comm, "end_coalescing", self._calls
+        joint.timeout, joint.tensors = (
+            self._timeouts.default,
+            tensors_in([c.tensors for c in calls]),
+        )
+        joint.work = JointWork([call.work for call in calls if call.work])
+        return joint
+
+    def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        self._pre_hooks[hook_id] = hook
+        self._note_watchers("register_pre_hook", hook_id, hook)
+
+    def unregister_pre_hook(self, hook_id: int) -> None:
+        self._pre_hooks.pop(hook_id, None)
+        self._note_watchers("unregister_pre_hook", hook_id)
+
+    def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        self._post_hooks[hook_id] = hook
+        self._note_watchers("register_post_hook", hook_id, hook)
+
+    def unregister_post_hook(self, hook_id: int) -> None:
+        self._post_hooks.pop(hook_id, None)
+        self._note_watchers("unregister_post_hook", hook_id)
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> Self | None:
+        members, timeout = tuple(sorted(ranks)), timeout or self._timeouts.default
+        name = group_name or f"{self._name}:split:{list(members)}"
+        kept = [device.type for device in device_types or ()] or [*DEVICES, *self._backends]
+        others = None
+        if any(device in kept for device in self._backends):
+            theirs = None if isinstance(opts, SimpleNamespace) else opts
+            others = self._others.split_group(members, timeout, theirs, name, group_desc)
+        if self.comm.rank not in members:
+            return None
+        self._splits[members] += 1  # so that splits of one name are independent
+        unique = f"{name}/{self._splits[members]}"
+        known = self._setup.global_ranks or range(self.comm.size)
+        setup = self._setup._replace(
+            store=dist.PrefixStore(f"{unique}/", self._setup.store),
+            timeout=timeout,
+            global_ranks=[known[rank] for rank in members],
+            devices=[device for device in self._setup.devices if device in kept],
+            others=others,
+        )
+        comm = self.comm.subgroup(members, unique, chosen_seconds(timeout))
+        description = group_desc or f"{self._description}:split:{self._splits.total() - 1}"
+        return self._derived(comm, setup, name, description)
+
+    def merge_remote_group(
+        self,
+        store: Any,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> Self:
+        """A new job of all who call this with the store. Ranks go by the order of arrival."""
+        others = self._others and self._others.merge_remote_group(store, size, timeout)
+        rank = others.rank() if others else store.add("mergeGroupRank", 1) - 1
+        setup = self._setup._replace(store=store, timeout=timeout, global_ranks=[], others=others)
+        names = group_name or f"{self._name}:merge", group_desc or f"{self._description}:merge"
+        return self._derived(start_job(store, rank, size, timeout), setup, *names)
+
+    def shutdown(self) -> None:
+        with ExitStack() as afterwards:
+            if self._others:
+                afterwards.callback(self._others.shutdown)
+            ordering.wait(self.comm)  # callbacks may have collectives yet to start
+            self.comm.close()
+        if error := futures.note_reported(self.comm):
+            raise error
+
+    def abort(self) -> None:
+        futures.note_reported(self.comm)
+        self.comm.abort()
+        if self._others:
+            self._others.abort()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeouts.set_default(timeout)
+        if self._others:
+            self._others.set_timeout(timeout)
+
+    def sequence_number(self) -> int:
+        return self._calls
+
+    def accept_setting(self) -> None:
+        """torch asks for sequence numbers and for timing. Neither has to be turned on here."""
+
+    def get_backend(self, device: torch.device) -> Any:
+        if device.type in self._setup.devices:
+            return Backend(self, self._stand_in, device)
+        if device.type not in self._backends:
+            raise ArgumentError(f"No backend type associated with device type {device.type}")
+        return self._backends[device.type]
+
+    @property
+    def options(self) -> SimpleNamespace:
+        ranks = self._setup.global_ranks
+        return internals.backend_options(self._name, self._timeouts.default, ranks)
+
+    def get_group_store(self) -> Any:
+        return self._setup.store
+
+    def getBackendName(self) -> str:
+        return "bpcm"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+        if self._others:
+            internals.set_group_name(self._others, name)
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+        if self._others:
+            internals.set_group_description(self._others, description)
+
+    def _derived(self, comm: Communicator, setup: Setup, name: str, description: str) -> Self:
+        group = type(self)(comm, setup)
+        group.setGroupName(name)
+        group.setGroupDesc(description)
+        return group
+
+    def _note_watchers(self, method: str = "", *arguments: Any) -> None:
+        """The other backends' hooks change in the same way, by this `method`."""
+        self._is_watched = bool(self._pre_hooks or self._post_hooks or self._coalesced is not None)
+        if method and self._others:
+            getattr(self._others, method)(*arguments)
+
+    def _run_pre_hooks(self, call: TorchWork, opts: Any, outputs: Any, inputs: Any) -> None:
+        for hook in list(self._pre_hooks.values()):
+            tensors = {"input_tensors": tensors_in(inputs), "output_tensors": tensors_in(outputs)}
+            hook(_hook_arguments(call, root=getattr(opts, "rootRank", -1), **tensors))
+
+    def _run_post_hooks(self, call: TorchWork) -> None:
+        if self._coalesced is not None:
+            self._coalesced.append(call)
+        for hook in list(self._post_hooks.values()):
+            hook(_hook_arguments(call, work=call))
+
+
+def _hook_arguments(call: TorchWork, **more: Any) -> SimpleNamespace:
+    name = getattr(internals.c10d.HookOpName, OPERATIONS[call.operation].hook_name)
+    return SimpleNamespace(name=name, async_op=call.later, op_id=call.number, **more)
+
+
+class Backend:
+    """What a group gives out as a device's backend. It passes everything on to the group."""
+
+    supports_coalescing = False
+
+    def __init__(self, group: GroupBase, stand_in: Any, device: torch.device) -> None:
+        self._group, self._stand_in = group, stand_in
+        # `dist.split_group` asks with a device type. torch asks with a device's index before it
+        # lets NCCL split a new group off this one, which NCCL cannot do.
+        self.supports_splitting = device.index is None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group if hasattr(self._group, name) else self._stand_in, name)

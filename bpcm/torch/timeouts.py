@@ -1,0 +1,54 @@
+"""A process group's timeout, and those of its single operations."""
+
+import threading
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from bpcm.communicator import Communicator
+from bpcm.engine.work import Work
+
+#: The timeout in the options of an operation that has none of its own.
+UNSET = timedelta(milliseconds=-1)
+
+
+def chosen_seconds(timeout: timedelta) -> float | None:
+    """None for torch's default, which gives way to BPCM's own setting."""
+    return None if timeout == dist.default_pg_timeout else _seconds(timeout)
+
+
+class Timeouts:
+    """While an operation with a timeout of its own runs, that is the communicator's.
+
+    So it ends as any other timeout does: the job fails, with the names of the absent ranks.
+    """
+
+    def __init__(self, comm: Communicator, default: timedelta) -> None:
+        self.default, self._comm, self._seconds = default, comm, chosen_seconds(default)
+        self._limits: dict[Work, float] = {}
+        self._lock = threading.Lock()
+
+    def set_default(self, timeout: timedelta) -> None:
+        with self._lock:
+            self.default, self._seconds = timeout, _seconds(timeout)
+            self._comm.set_timeout(self._seconds)
+            self._apply_oldest()
+
+    def limit(self, work: Work | None, timeout: timedelta) -> None:
+        if work:
+            with self._lock:
+                self._limits[work] = _seconds(timeout)
+                self._apply_oldest()
+            work.add_done_callback(lambda _: self._lift(work))
+
+    def _lift(self, work: Work) -> None:
+        with self._lock:
+            del self._limits[work]
+            self._apply_oldest()
+
+    def _apply_oldest(self) -> None:
+        self._comm.set_timeout(next(iter(self._limits.values()), self._seconds), messages=False)
+
+
+def _seconds(timeout: timedelta) -> float:
+    return max(timeout.total_seconds(), 0.001)  # to the communicator, 0 means none of its own
