@@ -15,6 +15,9 @@ from testbed.ranks import ROOT, run
 
 MINUTE = timedelta(minutes=1)
 
+#: How Gloo says that it lacks a member, or that the member needs a GPU.
+REFUSALS = "(?i)support|implement|only|function return value|StreamBlock|NVIDIA|CUDA"
+
 #: These work on Gloo, and are not compared.
 LEFT_OUT = {
     # They replace a group's members, which a communicator cannot do.
@@ -340,8 +343,8 @@ def compare_members():
     for case, probe in cases.items():
         try:
             expected = probe(gloo)
-        except RuntimeError as error:  # a mistake in a probe must not pass for Gloo's refusal
-            if not re.search(r"(?i)support|implement|only|StreamBlock", str(error)):
+        except Exception as error:  # a mistake in a probe must not pass for Gloo's refusal
+            if not re.search(REFUSALS, str(error)):
                 raise
             continue
         try:

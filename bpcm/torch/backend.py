@@ -19,8 +19,8 @@ from bpcm.torch.sparse import allreduce_sparse
 from bpcm.torch.work import TorchWork
 
 _OP: Any = dist.ReduceOp.RedOpType
-_OPS = {_OP.SUM: "sum", _OP.AVG: "avg", _OP.MIN: "min", _OP.MAX: "max", _OP.PRODUCT: "prod"}
-_OPS |= {_OP.BAND: "band", _OP.BOR: "bor", _OP.BXOR: "bxor", _OP.PREMUL_SUM: "premul"}
+_OPS = [(_OP.SUM, "sum"), (_OP.AVG, "avg"), (_OP.MAX, "max"), (_OP.MIN, "min")]
+_OPS += [(_OP.PRODUCT, "prod"), (_OP.BAND, "band"), (_OP.BOR, "bor"), (_OP.BXOR, "bxor")]
 
 #: From this size on, an operation for each block costs less than copying them all.
 _TOO_LARGE_TO_STAGE = 2**20
@@ -273,7 +273,10 @@ def _joined(blocks: list[Tensor]) -> Tensor:
 def _reduction(opts: Any, x: Tensor, in_place: bool) -> tuple[str, Tensor]:
     """The op's name, and the tensor to reduce with it."""
     op = opts.reduceOp
-    name = _OPS[op.op]
-    if name != "premul":
-        return name, x
-    return "sum", x.detach().mul_(op.factor) if in_place else x.detach() * op.factor
+    for kind, name in _OPS:  # a comparison costs a seventh of hashing one of these enums
+        if op == kind:
+            return name, x
+    if op.op != _OP.PREMUL_SUM:
+        raise ArgumentError(f"{op.op} is not a reduction")
+    factor = internals.premul_factor(op)
+    return "sum", x.detach().mul_(factor) if in_place else x.detach() * factor

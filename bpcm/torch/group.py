@@ -1,7 +1,7 @@
 """All of a process group but its operations: names, backends, timeouts, hooks, splits, its end."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from types import SimpleNamespace
@@ -16,7 +16,8 @@ from bpcm.engine.work import JointWork
 from bpcm.errors import ArgumentError
 from bpcm.startup import join
 from bpcm.torch import futures, internals, ordering, profiling
-from bpcm.torch.overloads import OPERATIONS, tensors_in
+from bpcm.torch.observers import Hook, Hooks, observe
+from bpcm.torch.overloads import tensors_in
 from bpcm.torch.routing import route
 from bpcm.torch.timeouts import UNSET, Timeouts, chosen_seconds
 from bpcm.torch.work import TorchWork
@@ -52,11 +53,8 @@ class GroupBase(dist.ProcessGroup):
         self._name = self._description = ""
         self._calls = 0
         self._splits: Counter[tuple[int, ...]] = Counter()
-        self._pre_hooks: dict[int, Callable[[Any], None]] = {}
-        self._post_hooks: dict[int, Callable[[Any], None]] = {}
+        self._hooks: Hooks = {}
         self._coalesced: list[TorchWork] | None = None
-        #: Whether there are hooks, or calls are being coalesced.
-        self._is_watched = False
         self.bound_device_id = setup.bound_device
         self._backends = internals.backends_of(self._others) if self._others else {}
         # C++ code learns from a group's backends which devices it serves. Ours must do no work.
@@ -78,19 +76,20 @@ class GroupBase(dist.ProcessGroup):
             call.later = opts.asyncOp
             if opts.timeout != UNSET:
                 call.later, call.timeout = True, opts.timeout
-                call.on_started = [lambda call: self._timeouts.limit(call.work, call.timeout)]
+                call.when_started(self._limit)
         call.number = self._calls = self._calls + 1
-        if self._is_watched:
-            self._run_pre_hooks(call, opts, outputs, inputs)
-            call.on_started = [*call.on_started, self._run_post_hooks]
+        if self._hooks:
+            observe(call, self._hooks, opts, outputs, inputs)
         if internals.is_profiling():
-            end_with = profiling.begin(operation)
-            call.on_started = [*call.on_started, lambda call: end_with(call.work)]
+            self._profile(call)
         return call
 
     def started(self, call: TorchWork) -> TorchWork:
-        for action in call.on_started:
+        while call.actions:
+            action, *call.actions = call.actions
             action(call)
+        if self._coalesced is not None:
+            self._coalesced.append(call)
         if call.work and internals.graphs_may_wait():
             call.let_graphs_wait()
         return call
@@ -98,11 +97,9 @@ class GroupBase(dist.ProcessGroup):
     def start_coalescing(self, device_type: torch.device | None = None) -> None:
         """The operations still start at once, as none of them holds up a later one's peer."""
         self._coalesced = []
-        self._note_watchers()
 
     def end_coalescing(self, device_type: torch.device | None = None) -> TorchWork:
         calls, self._coalesced = self._coalesced, None
-        self._note_watchers()
         if calls is None:
             raise ArgumentError("coalescing was not started")
         joint = TorchWork()
@@ -114,21 +111,25 @@ class GroupBase(dist.ProcessGroup):
         joint.work = JointWork([call.work for call in calls if call.work])
         return joint
 
-    def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
-        self._pre_hooks[hook_id] = hook
-        self._note_watchers("register_pre_hook", hook_id, hook)
+    def register_pre_hook(self, hook_id: int, hook: Hook) -> None:
+        self._hooks["pre", hook_id] = hook
+        if self._others:
+            self._others.register_pre_hook(hook_id, hook)
 
     def unregister_pre_hook(self, hook_id: int) -> None:
-        self._pre_hooks.pop(hook_id, None)
-        self._note_watchers("unregister_pre_hook", hook_id)
+        self._hooks.pop(("pre", hook_id), None)
+        if self._others:
+            self._others.unregister_pre_hook(hook_id)
 
-    def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
-        self._post_hooks[hook_id] = hook
-        self._note_watchers("register_post_hook", hook_id, hook)
+    def register_post_hook(self, hook_id: int, hook: Hook) -> None:
+        self._hooks["post", hook_id] = hook
+        if self._others:
+            self._others.register_post_hook(hook_id, hook)
 
     def unregister_post_hook(self, hook_id: int) -> None:
-        self._post_hooks.pop(hook_id, None)
-        self._note_watchers("unregister_post_hook", hook_id)
+        self._hooks.pop(("post", hook_id), None)
+        if self._others:
+            self._others.unregister_post_hook(hook_id)
 
     def split_group(
         self,
@@ -139,7 +140,8 @@ class GroupBase(dist.ProcessGroup):
         group_desc: str | None = None,
         device_types: Sequence[torch.device] | None = None,
     ) -> Self | None:
-        members, timeout = tuple(sorted(ranks)), timeout or self._timeouts.default
+        members = tuple(ranks if torch.__version__ >= "2.14" else sorted(ranks))  # as torch's own
+        timeout = timeout or self._timeouts.default
         name = group_name or f"{self._name}:split:{list(members)}"
         kept = [device.type for device in device_types or ()] or [*DEVICES, *self._backends]
         others = None
@@ -237,33 +239,18 @@ class GroupBase(dist.ProcessGroup):
         if self._others:
             internals.set_group_description(self._others, description)
 
+    def _limit(self, call: TorchWork) -> None:
+        self._timeouts.limit(call.work, call.timeout)
+
+    def _profile(self, call: TorchWork) -> None:
+        end_with = profiling.begin(call.operation)
+        call.when_started(lambda started: end_with(started.work))
+
     def _derived(self, comm: Communicator, setup: Setup, name: str, description: str) -> Self:
         group = type(self)(comm, setup)
         group.setGroupName(name)
         group.setGroupDesc(description)
         return group
-
-    def _note_watchers(self, method: str = "", *arguments: Any) -> None:
-        """The other backends' hooks change in the same way, by this `method`."""
-        self._is_watched = bool(self._pre_hooks or self._post_hooks or self._coalesced is not None)
-        if method and self._others:
-            getattr(self._others, method)(*arguments)
-
-    def _run_pre_hooks(self, call: TorchWork, opts: Any, outputs: Any, inputs: Any) -> None:
-        for hook in list(self._pre_hooks.values()):
-            tensors = {"input_tensors": tensors_in(inputs), "output_tensors": tensors_in(outputs)}
-            hook(_hook_arguments(call, root=getattr(opts, "rootRank", -1), **tensors))
-
-    def _run_post_hooks(self, call: TorchWork) -> None:
-        if self._coalesced is not None:
-            self._coalesced.append(call)
-        for hook in list(self._post_hooks.values()):
-            hook(_hook_arguments(call, work=call))
-
-
-def _hook_arguments(call: TorchWork, **more: Any) -> SimpleNamespace:
-    name = getattr(internals.c10d.HookOpName, OPERATIONS[call.operation].hook_name)
-    return SimpleNamespace(name=name, async_op=call.later, op_id=call.number, **more)
 
 
 class Backend:

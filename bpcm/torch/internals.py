@@ -163,6 +163,10 @@ def wait_in_graph(tensor: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 
 
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]  # torch 2.11 has no `op.factor`
+
+
 def check_value_with(future: Any, check: Callable[[Any], None]) -> None:
     """`check` sees the future's value, and may raise, whenever Python asks for that value."""
     future._set_unwrap_func(check)

@@ -29,14 +29,14 @@ class TorchWork(dist.Work):
     number: int
     #: Whether the call may return before the operation is done.
     later: bool
-    #: The operation's own, or else the group's.
-    timeout: timedelta
+    #: The operation's own, or else the group's. The value here hides a read-only property.
+    timeout: timedelta = dist.default_pg_timeout
     #: None if it is done already.
     work: Work | None = None
     tensors: list[torch.Tensor]
     source = -1
     #: What the profiler, the group's hooks and the like want done once the operation has started.
-    on_started: Sequence[Callable[["TorchWork"], None]] = ()
+    actions: Sequence[Callable[["TorchWork"], None]] = ()
     _future: futures.WorkFuture | None = None
     _is_known_to_graphs = False
 
@@ -67,6 +67,9 @@ class TorchWork(dist.Work):
                     self.work, self.tensors, device, self.comm, is_collective
                 )
             return self._future
+
+    def when_started(self, action: Callable[["TorchWork"], None]) -> None:
+        self.actions = [*self.actions, action]
 
     def let_graphs_wait(self) -> None:
         self._is_known_to_graphs = True
