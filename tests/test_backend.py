@@ -163,3 +163,23 @@ def test_operations_show_in_torchs_profiler():
     assert set(first) == {"bpcm:allreduce", "bpcm:reduce", "bpcm:send", "bpcm:barrier"}
     assert "bpcm:recv" in second
     assert first["bpcm:reduce"] > 100_000  # it lasts until the other rank has come
+
+
+def wait_before_the_callbacks():
+    import torch
+
+    from bpcm.engine.work import JointWork
+    from bpcm.torch import profiling
+
+    work, callbacks = JointWork([]), []
+    work.add_done_callback = callbacks.append  # as if another thread had yet to run them
+    with torch.profiler.profile() as profile:
+        profiling.start("send", lambda **_: work).wait()
+        time.sleep(0.3)
+        callbacks.pop()(work)
+    return [e.time_range.elapsed_us() for e in profile.events() if e.name == "bpcm:send"]
+
+
+def test_a_record_has_ended_when_its_wait_returns():
+    [[microseconds]] = run(wait_before_the_callbacks, 1)
+    assert 0 < microseconds < 250_000

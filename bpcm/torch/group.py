@@ -244,7 +244,7 @@ class GroupBase(dist.ProcessGroup):
 
     def _profile(self, call: TorchWork) -> None:
         end_with = profiling.begin(call.operation)
-        call.when_started(lambda started: end_with(started.work))
+        call.when_started(lambda started: setattr(started, "work", end_with(started.work)))
 
     def _derived(self, comm: Communicator, setup: Setup, name: str, description: str) -> Self:
         group = type(self)(comm, setup)
