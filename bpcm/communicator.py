@@ -55,6 +55,7 @@ class Communicator:
         self._submitter, self._ordering = Submitter(group, stream), self._job.ordering
         self._in_place, self._exchange = self._submitter.in_place, self._submitter.exchange
         self._messages = Messages(group, self._identity, timeout)
+        self._can_be_made_again = retention is Retention.FOREVER and not self._owns_job
         self._splits = itertools.count()
         if not self._owns_job:
             scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
@@ -178,7 +179,7 @@ class Communicator:
             Group(self._job, self._group.devices, members),
             stream_id(self._identity, members, name),
             checked_timeout(timeout),
-            Retention.RECENT if once else Retention.FOREVER,
+            Retention.RECENT if once and not self._can_be_made_again else Retention.FOREVER,
         )
 
     def with_rules(self, *rules: Mapping[str, object]) -> "Communicator":
@@ -190,6 +191,16 @@ class Communicator:
         )
         other._group.rules, other._group.is_tuned = given + self._group.rules, False
         return other
+
+    def set_timeout(self, timeout: float | str | None, *, messages: bool = True) -> None:
+        """For the collectives, also running ones, and for `messages`. None: the job's own."""
+        seconds = checked_timeout(timeout)
+        self._alltoallv.messages.set_timeout(seconds)
+        health, stream = self._job.health, self._submitter.stream
+        health.scopes[stream] = health.scope(stream)._replace(timeout=seconds)
+        if messages:
+            self._timeout = seconds
+            self._messages.set_timeout(seconds)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """An array that local peers read without a copy; a tensor, if `dtype` is torch's.
@@ -270,6 +281,10 @@ class Communicator:
     def tuner(self) -> Tuner:
         """For BPCM's own hook and commands."""
         return self._submitter.tuner
+
+    def note_reported(self) -> None:
+        """For BPCM's own futures: the program has been given the job's failure."""
+        self._job.health.was_raised = True
 
     def locally(
         self, action: Callable[[], None], reads: Sequence[Any], writes: Sequence[Any], later: bool

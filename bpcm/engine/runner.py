@@ -14,8 +14,7 @@ from bpcm.engine.doorway import doorway
 from bpcm.engine.driver import NO_MEMORY, Request
 from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream, Transfer
 from bpcm.engine.streams import Streams
-from bpcm.engine.work import EngineWork, Timing, Work, timing_of
-from bpcm.errors import BpcmError
+from bpcm.engine.work import EngineWork, Explain, Timing, Work, timing_of
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.primitives import WORD
@@ -31,7 +30,7 @@ class Runner:
     def __init__(
         self,
         spin: float,
-        error: Callable[[], BpcmError],
+        error: Explain,
         interrupted: Callable[[], None],
         spawn: Callable[[str, Callable[[], object]], threading.Thread],
     ) -> None:
@@ -119,11 +118,11 @@ class Runner:
             self._abandon((stream, call, keep))
             raise
         if op == NO_MEMORY:
-            raise self.error()
+            raise self.error(True)
         state, timing = operation.state, timing_of(operation)
         self._forget(op)
         if state == State.FAILED:
-            raise self.error()
+            raise self.error(True)
         return timing
 
     def wait_as_blocking(self, work: Work, keep: object) -> Any:

@@ -17,6 +17,8 @@ from typing import Any, Protocol
 from bpcm.engine.layout import Call, Operation, State, Stream
 
 Callback = Callable[["Work"], object]
+#: Gives the error of a failed operation. It is told whether the program is about to get that.
+Explain = Callable[[bool], BaseException]
 #: The nanoseconds that a timed operation took, and the manners in which the ranks called it.
 Timing = tuple[int, int]
 
@@ -33,7 +35,7 @@ def timing_of(operation: Operation) -> Timing:
 class JobFailed(Exception):
     """Raised by a `finish` if the job has failed. `error` tells why, once the program asks."""
 
-    def __init__(self, error: Callable[[], BaseException]) -> None:
+    def __init__(self, error: Explain) -> None:
         self.error = error
 
 
@@ -41,8 +43,8 @@ class Work:
     """Until it is done, its arrays belong to the operation. Dropping it does not cancel that."""
 
     settled = False
-    #: If it has failed: gives the error to raise.
-    error: Callable[[], BaseException] | None = None
+    #: Only if it has failed.
+    error: Explain | None = None
     _result: Any = None
 
     def __init__(self) -> None:
@@ -57,7 +59,7 @@ class Work:
         if not self.settled:
             self.settle(timeout)
         if self.error:
-            raise self.error()
+            raise self.error(True)
         return self._result
 
     def done(self) -> bool:
@@ -167,7 +169,7 @@ def _call(callback: Callback, work: Work) -> None:
 class Driver(Protocol):
     """What an operation's handle needs of the runner."""
 
-    def error(self) -> BaseException: ...
+    def error(self, is_raised: bool, /) -> BaseException: ...
     def wait_a_while(self, op: int) -> None: ...
     def watch(self, work: "EngineWork") -> None: ...
 
@@ -240,7 +242,7 @@ class JointWork(Work):
             self.error = failure.error
         except BaseException as error:
             raised = error
-            self.error = lambda: raised
+            self.error = lambda _: raised
             if isinstance(error, KeyboardInterrupt):
                 raise
         if isinstance(self._result, Work):

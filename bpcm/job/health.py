@@ -59,7 +59,7 @@ class Health:
         self.on_tick: list[Callable[[], None]] = []
         self.on_detour: Callable[[Detour], None] = lambda _: None
 
-    def error(self) -> errors.BpcmError:
+    def error(self, is_raised: bool) -> errors.BpcmError:
         """Why the engine has failed."""
         if not self.verdict and self.runner.state.failure.cause == Cause.PEER_FAILED:
             self.channel.run(self.channel.member.await_verdict(VERDICT_SECONDS))
@@ -67,7 +67,7 @@ class Health:
             peer = self.invitation.describe(self.runner.state.failure.peer)
             self.report(self.own_verdict() or Verdict.of(errors.AbortedError(f"{peer} has failed")))
         assert self.verdict
-        self.was_raised |= threading.current_thread() not in self.errands
+        self.was_raised |= is_raised and threading.current_thread() not in self.errands
         return self.verdict.exception()
 
     def interrupted(self) -> None:

@@ -173,7 +173,7 @@ class Job:
                 if finish_work:
                     self._finish_work()
                     if self.ordering.has_failed and not self.health.was_raised:
-                        failure = self.health.error()
+                        failure = self.health.error(True)
             finally:
                 self._end("the communicator is closed")
                 self._is_running = False

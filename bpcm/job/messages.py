@@ -24,6 +24,7 @@ class Messages:
         """Only messages of one `context` match each other."""
         self._group, self._job, self._context = group, group.job, context
         self._timeout, self._purpose = timeout, purpose
+        self._streams: list[Stream] = []
         #: By the peer's rank, and whether this rank receives.
         self._route = functools.lru_cache(None, typed=True)(self._open_route)
 
@@ -52,6 +53,11 @@ class Messages:
         access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
         work = self._job.ordering.start(access, launch)
         return work if async_op else self._job.runner.wait_as_blocking(work, buffer)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._timeout, scopes = seconds, self._job.health.scopes
+        for stream in self._streams:
+            scopes[stream] = scopes[stream]._replace(timeout=seconds)
 
     def prepare(self, buffer: Buffer, peer: int, receives: bool) -> Callable[..., Work]:
         """Gives `Submitter.launch`, to be called with its arguments from `async_op` on."""
@@ -96,4 +102,5 @@ class Messages:
         )
         label = f" from {source} to {target}"
         self._job.health.scopes[stream] = Scope(peers, label, self._timeout, self._purpose)
+        self._streams.append(stream)
         return stream

@@ -6,28 +6,41 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from bpcm.engine.work import Work
+from bpcm.engine.work import JointWork, Work
+from bpcm.torch import internals
 
 
-def begin(name: str) -> Callable[[Work | None], None]:
-    """Only if `profiler._is_profiler_enabled`. Give the result the work, if that goes on."""
+class _Recorded(JointWork):
+    """Work whose record has ended by the time that anyone learns that it is done, or has failed.
+
+    The program may stop the profiler next, and a record that ends after that corrupts its memory.
+    """
+
+    def __init__(self, work: Work, record: profiler.record_function) -> None:
+        self._ended: torch.futures.Future[Any] = torch.futures.Future()
+        internals.end_record_with(record, self._ended)
+        super().__init__([work], lambda: work)
+
+    def _run_finish(self) -> None:
+        self._ended.set_result(None)
+        super()._run_finish()
+
+
+def begin(name: str) -> Callable[[Work | None], Work | None]:
+    """Only while profiling. The result takes the work, and gives the one to use in its place."""
     record = profiler.record_function(f"bpcm:{name}")
     record.__enter__()
 
-    def end_with(work: Work | None) -> None:
-        if work:
-            finished: torch.futures.Future[Any] = torch.futures.Future()
-            record._call_end_callbacks_on_future(finished)
-            work.add_done_callback(lambda _: finished.set_result(None))
+    def end_with(work: Work | None) -> Work | None:
+        recorded = work and _Recorded(work, record)
         record.__exit__(None, None, None)
+        return recorded
 
     return end_with
 
 
 def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
     """Call a communicator's operation asynchronously."""
-    end_with = begin(name) if profiler._is_profiler_enabled else None
+    end_with = begin(name) if internals.is_profiling() else None
     work = operation(*arguments, **{"async_op": True} | options)
-    if end_with:
-        end_with(work)
-    return work
+    return (end_with and end_with(work)) or work

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bpcm.communicator import Communicator
 from bpcm.engine.work import JointWork
+from bpcm_transport.native.float_mode import default_float_mode
 
 
 class Averaging:
@@ -61,7 +62,9 @@ class Averaging:
         figures, apart, whole = self._figures.tolist(), [], []
         for index, tensors in enumerate(self._groups.values() if figures[0] else ()):
             total, sizes = self._totals[index], [tensor.numel() for tensor in tensors]
-            means = (total if total.dtype is torch.int64 else total / figures[0]).split(sizes)
+            means = (total if total.dtype is torch.int64 else _divided(total, figures[0])).split(
+                sizes
+            )
             befores = self._before[index].split(sizes) if self._before else means
             for tensor, mean, before in zip(tensors, means, befores, strict=True):
                 if self._before and tensor in self._weights:
@@ -85,3 +88,11 @@ class Averaging:
         )
         self._figures = state["figures"]
         return self
+
+
+def _divided(total: Tensor, divisor: float) -> Tensor:
+    """With the same bits on every rank. torch's own threads may be flushing denormals on some."""
+    if not total.is_cpu:
+        return total / divisor
+    with default_float_mode():
+        return torch.from_numpy(total.numpy() / divisor)

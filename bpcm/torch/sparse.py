@@ -4,13 +4,14 @@ import torch
 
 from bpcm.communicator import Communicator
 from bpcm.errors import ArgumentError, MismatchError
+from bpcm_transport.native.float_mode import default_float_mode
 
 
 def allreduce_sparse(comm: Communicator, x: torch.Tensor, op: str) -> None:
     if op not in ("sum", "avg"):
         raise ArgumentError(f"a sparse tensor can be reduced with sum or avg, not {op}")
     ours = (x.detach() / comm.size if op == "avg" else x.detach()).coalesce()
-    layout = torch.tensor([ours._nnz(), ours.sparse_dim(), *ours.shape])
+    layout = torch.tensor([len(ours.values()), ours.sparse_dim(), *ours.shape])
     layouts = layout.new_empty(comm.size, len(layout))
     comm.allgather(layouts, layout)
     for rank, theirs in enumerate(layouts.tolist()):
@@ -28,5 +29,5 @@ def allreduce_sparse(comm: Communicator, x: torch.Tensor, op: str) -> None:
 
     indices, values = everyones(ours.indices().T).T, everyones(ours.values())
     total = torch.sparse_coo_tensor(indices, values, ours.shape, check_invariants=True)
-    with torch.no_grad():
+    with torch.no_grad(), default_float_mode():
         x.copy_(total.coalesce())
