@@ -157,6 +157,8 @@ def growth_over_many_groups(interface):
         dist.all_reduce(x := torch.ones(2), group=(group := dist.new_group([0, 1])))
         dist.send(x, 1, group) if dist.get_rank() == 0 else dist.recv(x, 0, group)
         dist.destroy_process_group(group)
+        # torch itself keeps an empty list for each group, on any backend.
+        dist.distributed_c10d._world.tags_to_pg.pop(f"ptd:{group.group_name}", None)
 
     def with_numpy(number):
         with comm.split(0) as group:

@@ -126,7 +126,7 @@ def run_ahead():
     if program.me:
         dist.recv(x, 0)  # rank 0 sends it only after it has started everything
     else:
-        dist.irecv(x, 1, tag=1).get_future().then(lambda _: heard.append(True))
+        dist.irecv(x.clone(), 1, tag=1).get_future().then(lambda _: heard.append(True))
     futures = [program.start(value) for value in range(1, 9)]
     futures[-1].add_done_callback(lambda _: heard.append(True))
     # Another thread's collectives on another group do not wait for that callback either.
@@ -215,13 +215,9 @@ def raise_in_callbacks():
     with pytest.raises(RuntimeError, match="SystemExit: in a chain"):
         torch.futures.wait_all([future, exiting])
 
-    # The copy into these fails only once the data has arrived.
-    time.sleep(0.2 * program.me)
     unwritable = [torch.zeros(1).expand(2) for _ in range(2)]
-    with pytest.raises(RuntimeError, match="more than one element"):
-        dist.all_gather(unwritable, torch.ones(2), async_op=True).get_future().then(
-            lambda done: done.value()
-        ).wait()
+    with pytest.raises(RuntimeError, match="read-only"):
+        dist.all_gather(unwritable, torch.ones(2), async_op=True)
 
     time.sleep(0.2 * program.me)
     with mock.patch("concurrent.futures.ThreadPoolExecutor.submit", side_effect=RuntimeError):
@@ -232,6 +228,15 @@ def raise_in_callbacks():
     assert len(records) == 2, [record[:70] for record in records]
     assert "in a done callback" in "".join(records)
     assert "in a dropped future" in "".join(records)
+
+    # This copy fails only once the data has arrived.
+    time.sleep(0.2 * program.me)
+    with (
+        mock.patch("bpcm.torch.backend.copy_tensors", side_effect=OSError("in a copy")),
+    ):
+        work = dist.all_gather([*torch.zeros(2, 2)], torch.ones(2), async_op=True)
+    with pytest.raises(RuntimeError, match="in a copy"):
+        work.get_future().then(lambda done: done.value()).wait()
 
 
 def test_an_exception_in_a_callback_is_reported_and_contained():

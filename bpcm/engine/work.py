@@ -210,8 +210,14 @@ class JointWork(Work):
     What `finish` gives is the result. If that is more work, it is waited for, and gives the result.
     """
 
-    def __init__(self, parts: Iterable[Work], finish: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self,
+        parts: Iterable[Work],
+        finish: Callable[[], object] | None = None,
+        even_if_failed: bool = False,
+    ) -> None:
         super().__init__()
+        self._even_if_failed = even_if_failed
         self.parts, self._finish, self._is_watched = deque(parts), finish, False
         if finish:
             self._watch()  # it must run even if the handle is dropped
@@ -237,7 +243,8 @@ class JointWork(Work):
     def _run_finish(self) -> None:
         finish, self._finish = self._finish, None
         try:
-            self._result = finish() if finish and not self.error else None
+            if finish and (self._even_if_failed or not self.error):
+                self._result = finish()
         except JobFailed as failure:
             self.error = failure.error
         except BaseException as error:

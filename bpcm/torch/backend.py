@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bpcm.buffers import copy_tensors, on_current_stream
+from bpcm.arguments import require_writable
+from bpcm.buffers import as_buffer, copy_tensors, on_current_stream
 from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
 from bpcm.torch import internals
@@ -87,7 +88,7 @@ class BpcmGroup(GroupBase):
             if not call.later:
                 JointWork(works).wait()
             return self._handle(call, works, blocks)
-        flat = x.new_empty(len(blocks), x.numel())
+        flat = _stage_for(blocks, x)
         return self._handle(call, [self.comm.allgather(flat, x, async_op=call.later)], blocks, flat)
 
     def allgather_coalesced(self, *given: Any, **named: Any) -> TorchWork:
@@ -98,7 +99,7 @@ class BpcmGroup(GroupBase):
         ):
             raise ArgumentError("allgather_coalesced needs, for each rank, tensors like its inputs")
         call = self.begin("allgather_coalesced", opts, outs, xs)
-        flats = [x.new_empty(len(outs), x.numel()) for x in xs]
+        flats = [_stage_for([row[i] for row in outs], x) for i, x in enumerate(xs)]
         works = [
             self.comm.allgather(flat, x, async_op=call.later)
             for flat, x in zip(flats, xs, strict=True)
@@ -140,7 +141,7 @@ class BpcmGroup(GroupBase):
                 blocks or self._only_for(None), self._only_for(root, x), async_op=call.later
             )
             return self._handle(call, [work], blocks)
-        flat = x.new_empty(len(blocks), x.numel())
+        flat = _stage_for(blocks, x)
         work = self.comm.gather(flat, x, root, async_op=call.later)
         return self._handle(call, [work], blocks, flat)
 
@@ -296,3 +297,11 @@ def _only(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise ArgumentError(f"a rank passes one tensor, or one list, not {len(items)}")
     return items[0]
+
+
+def _stage_for(blocks: list[Tensor], x: Tensor) -> Tensor:
+    """A block that could not be copied into is refused now, as that would fail the job later."""
+    for block in blocks:
+        if not block.is_contiguous():
+            require_writable("a gather", as_buffer(block)[3])
+    return x.new_empty(len(blocks), x.numel())

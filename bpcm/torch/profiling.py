@@ -10,20 +10,19 @@ from bpcm.engine.work import JointWork, Work
 from bpcm.torch import internals
 
 
-class _Recorded(JointWork):
+def _recorded(work: Work, record: profiler.record_function) -> Work:
     """Work whose record has ended by the time that anyone learns that it is done, or has failed.
 
     The program may stop the profiler next, and a record that ends after that corrupts its memory.
     """
+    ended: torch.futures.Future[Any] = torch.futures.Future()
+    internals.end_record_with(record, ended)
 
-    def __init__(self, work: Work, record: profiler.record_function) -> None:
-        self._ended: torch.futures.Future[Any] = torch.futures.Future()
-        internals.end_record_with(record, self._ended)
-        super().__init__([work], lambda: work)
+    def end() -> Work:
+        ended.set_result(None)
+        return work
 
-    def _run_finish(self) -> None:
-        self._ended.set_result(None)
-        super()._run_finish()
+    return JointWork([work], end, even_if_failed=True)
 
 
 def begin(name: str) -> Callable[[Work | None], Work | None]:
@@ -32,7 +31,7 @@ def begin(name: str) -> Callable[[Work | None], Work | None]:
     record.__enter__()
 
     def end_with(work: Work | None) -> Work | None:
-        recorded = work and _Recorded(work, record)
+        recorded = work and _recorded(work, record)
         record.__exit__(None, None, None)
         return recorded
 
