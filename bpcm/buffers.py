@@ -23,8 +23,8 @@ class Temporary(NamedTuple):
 
     fill: Callable[[], None]
     write_back: Callable[[], None]
-    #: Of the array itself.
-    region: Region
+    #: What `regions.strided` takes, for the array itself.
+    layout: tuple[int, Sequence[int], Sequence[int], int]
 
 
 #: Address, bytes, dtype, whether it may be written to, the object that owns the memory, its
@@ -47,8 +47,8 @@ def as_buffer(x: Any, copied: bool = False) -> Buffer:
             return _data_pointers[id(x) >> 3], x.nbytes, dtype, flags.writeable, x, None, None
         copy = np.empty(x.shape, x.dtype)
         writable = flags.writeable and not _repeats_elements(x.shape, x.strides)
-        region = strided(_data_pointers[id(x) >> 3], x.shape, x.strides, x.itemsize)
-        temporary = Temporary(lambda: np.copyto(copy, x), lambda: np.copyto(x, copy), region)
+        layout = _data_pointers[id(x) >> 3], x.shape, x.strides, x.itemsize
+        temporary = Temporary(lambda: np.copyto(copy, x), lambda: np.copyto(x, copy), layout)
         return _of_copy(copy, writable, temporary)
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
@@ -70,7 +70,7 @@ def as_buffer(x: Any, copied: bool = False) -> Buffer:
 
 def region_of(buffer: Buffer) -> Region:
     """The program's own memory, not a temporary's."""
-    return buffer[5].region if buffer[5] else (buffer[0], buffer[0] + buffer[1], None)
+    return strided(*buffer[5].layout) if buffer[5] else (buffer[0], buffer[0] + buffer[1], None)
 
 
 def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
@@ -90,7 +90,7 @@ def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
     temporary = Temporary(
         on_current_stream(x, lambda: copy_tensors([copy], [x])),
         lambda: copy_tensors([x], [copy], wait=True),
-        strided(x.data_ptr(), x.shape, strides, x.itemsize),
+        (x.data_ptr(), x.shape, strides, x.itemsize),
     )
     return _of_copy(copy, not _repeats_elements(x.shape, strides), temporary)
 
@@ -143,7 +143,7 @@ def _from_cuda(x: Any, ordinal: int, copied: bool) -> Buffer:
             x[...] = copy
             cupy.cuda.get_current_stream().synchronize()
 
-    temporary = Temporary(fill, write_back, strided(x.data.ptr, x.shape, x.strides, x.itemsize))
+    temporary = Temporary(fill, write_back, (x.data.ptr, x.shape, x.strides, x.itemsize))
     return _of_copy(copy, not _repeats_elements(x.shape, x.strides), temporary)
 
 

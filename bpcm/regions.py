@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
@@ -78,12 +78,15 @@ class RegionIndex(Generic[T]):
             if not entries:
                 del self._levels[level]
 
-    def overlapping(self, region: Region) -> Iterator[Entry[T]]:
-        """Entries may be discarded meanwhile."""
-        for level, entries in list(self._levels.items()):
-            first = bisect.bisect_left(entries, (region[0] - (1 << level),))
-            near = entries[first : bisect.bisect_left(entries, (region[1],))]
-            yield from (entry for entry in near if overlap(entry[2], region))
+    def overlapping(self, region: Region) -> list[Entry[T]]:
+        found = []
+        for level, entries in self._levels.items():
+            place = bisect.bisect_left(entries, (region[1],)) - 1
+            while place >= 0 and entries[place][0] > region[0] - (1 << level):
+                if entries[place][2][1] > region[0] and overlap(entries[place][2], region):
+                    found.append(entries[place])
+                place -= 1
+        return found
 
 
 def _level(region: Region) -> int:

@@ -46,7 +46,7 @@ MUTANTS = {
     ),
     "temporaries": (
         "bpcm/buffers.py",
-        "return buffer[5].region if buffer[5] else (",
+        "return strided(*buffer[5].layout) if buffer[5] else (",
         "return (",
         ["overlap", "aliasing"],
     ),

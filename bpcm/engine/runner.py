@@ -1,5 +1,6 @@
 """The engine as Python sees it: owns its state and threads, and submits operations."""
 
+import ctypes
 import functools
 import os
 import threading
@@ -12,16 +13,19 @@ from typing import Any
 from bpcm.engine import driver
 from bpcm.engine.doorway import doorway
 from bpcm.engine.driver import NO_MEMORY, Request
-from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream, Transfer
+from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream
 from bpcm.engine.streams import Streams
 from bpcm.engine.work import EngineWork, Explain, Timing, Work, timing_of
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.primitives import WORD
-from bpcm_transport.native.structs import words
 
 _RUN, _WAIT, _PROGRESS = map(int, Request)
-_NEXT = Operation.FIELDS["next"].offset // WORD
+# Each asynchronous call uses these, and the struct's own accessors would take a third of its time.
+_OperationWords = ctypes.c_int64 * (Operation.SIZE // WORD)
+_NEXT, _MANNERS, _IS_ASYNC, _TRANSFER = (
+    Operation.FIELDS[name].offset // WORD for name in ("next", "manners", "is_async", "transfer")
+)
 #: The progress thread shares cores with the trainer, so it spins less than a caller that waits.
 BACKGROUND_SPIN_SECONDS = 20e-6
 
@@ -153,9 +157,9 @@ class Runner:
         transfer: int = 0,
     ) -> EngineWork:
         """`transfer` is a message that a probe has set aside for this receive."""
-        op = Operation.new(manners=manner, is_async=True)
-        if transfer:
-            op.transfer = Transfer(transfer)
+        memory = _OperationWords()
+        memory[_MANNERS], memory[_IS_ASYNC], memory[_TRANSFER] = manner, True, transfer
+        op = Operation(ctypes.addressof(memory), memory)
         work = self.in_flight[op.address] = EngineWork(self, op, stream, call, keep)
         self._start(op.address, stream.address, call.address, input, output, after, tag)
         return work
@@ -174,7 +178,7 @@ class Runner:
         op = self._take_completed(self.state.address)
         while op:
             self._completed.append(op)
-            op = words(op)[_NEXT]
+            op = _OperationWords.from_address(op)[_NEXT]
         while self._completed:
             try:
                 op = self._completed.popleft()

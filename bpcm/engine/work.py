@@ -6,6 +6,7 @@ settles those that have callbacks. Handles may form long chains, so nothing here
 """
 
 import asyncio
+import ctypes
 import itertools
 import logging
 import threading
@@ -25,7 +26,17 @@ Timing = tuple[int, int]
 #: What the program is waiting for now, by a serial number. Only these messages can time out.
 WAITS: dict[int, "Work"] = {}
 _serials = itertools.count()
-_this_thread = threading.local()
+# Looking up an enum's member takes as long as a call does.
+_PENDING, _FAILED = int(State.PENDING), int(State.FAILED)
+_STATE = Operation.FIELDS["state"].offset
+
+
+class _ThisThread(threading.local):
+    #: While it runs callbacks: those that are still to run.
+    due: "deque[tuple[Callback, Work]] | None" = None
+
+
+_this_thread = _ThisThread()
 
 
 def timing_of(operation: Operation) -> Timing:
@@ -125,8 +136,8 @@ class Work:
 
     def _run_callbacks(self) -> None:
         """A callback that settles another handle leaves that one's callbacks to this loop."""
-        due, self._callbacks = deque((each, self) for each in self._callbacks), []
-        if (outer := getattr(_this_thread, "due", None)) is not None:
+        due, self._callbacks = deque(zip(self._callbacks, itertools.repeat(self))), []
+        if (outer := _this_thread.due) is not None:
             outer.extend(due)
             return
         _this_thread.due, interrupt = due, None
@@ -182,19 +193,19 @@ class EngineWork(Work):
     ) -> None:
         super().__init__()
         self.runner, self.operation, self.stream, self.call = runner, operation, stream, call
-        self._keep = keep
+        self._keep, self._state = keep, ctypes.c_int64.from_address(operation.address + _STATE)
 
     def wait_a_while(self) -> None:
         self.runner.wait_a_while(self.operation.address)
 
     def _step(self) -> Work | None:
-        state = self.operation.state
-        if state == State.PENDING:
+        state = self._state.value
+        if state == _PENDING:
             return self
         with self._lock:
             if self.settled:
                 return None
-            self.error = self.runner.error if state == State.FAILED else None
+            self.error = self.runner.error if state == _FAILED else None
             self.settled, self._keep = True, None
         if self._callbacks:
             self._run_callbacks()
@@ -215,9 +226,10 @@ class JointWork(Work):
         parts: Iterable[Work],
         finish: Callable[[], object] | None = None,
         even_if_failed: bool = False,
+        result: object = None,
     ) -> None:
         super().__init__()
-        self._even_if_failed = even_if_failed
+        self._even_if_failed, self._result = even_if_failed, result
         self.parts, self._finish, self._is_watched = deque(parts), finish, False
         if finish:
             self._watch()  # it must run even if the handle is dropped
@@ -237,7 +249,8 @@ class JointWork(Work):
             if isinstance(self._result, Work):
                 self._result = self._result._result
             self.settled = True
-        self._run_callbacks()
+        if self._callbacks:
+            self._run_callbacks()
         return None
 
     def _run_finish(self) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 from bpcm.arguments import require_writable
 from bpcm.buffers import Buffer, as_buffer, region_of
-from bpcm.engine.layout import Call, Role, Stream, Transfer
+from bpcm.engine.layout import Call, Role, Stream
 from bpcm.engine.streams import Retention
-from bpcm.engine.work import JointWork, Work
+from bpcm.engine.work import EngineWork, JointWork, Work
 from bpcm.job.fingerprint import fingerprint
 from bpcm.job.group import Group
 from bpcm.job.ids import stream_id
 from bpcm.job.ordering import Access
 from bpcm.job.scope import Purpose, Scope
-from bpcm.job.submitter import Submitter
+from bpcm.job.submitter import WAITED_FOR, Submitter
 
 
 class Messages:
@@ -40,19 +40,21 @@ class Messages:
         require_writable("recv", writable)
         if gpu:
             self._group.devices.gpu(gpu[0])  # a wrong one is refused before a message is taken
-        probe = Call.new(role=Role.PROBE, slice_count=1, window=1)
-        probe.signature.fingerprint = fingerprint("message", dtype, "sum", 0, bool(gpu), "probe")
-        probe.signature.nbytes = nbytes
+        runner, ordering = self._job.runner, self._job.ordering
+        probe = self._wildcards, _probe(nbytes, dtype, bool(gpu)), 0, 0, 0, None, tag
+        access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
 
         def launch() -> Work:
-            probing = self._job.runner.start(self._wildcards, probe, 0, 0, 0, None, tag)
-            return self._job.ordering.finish_with(
-                probing, lambda: self._receive_probed(probing.operation.transfer, buffer, tag)
-            )
+            probing = runner.start(*probe)
+            return ordering.finish_with(probing, lambda: self._receive_probed(probing, buffer, tag))
 
-        access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
-        work = self._job.ordering.start(access, launch)
-        return work if async_op else self._job.runner.wait_as_blocking(work, buffer)
+        if async_op:
+            return ordering.start(access, launch)
+        ordering.wait_for_turn(access)
+        runner.wait_as_blocking(probing := runner.start(*probe, WAITED_FOR), None)
+        return runner.wait_as_blocking(
+            self._receive_probed(probing, buffer, tag, WAITED_FOR), buffer
+        )
 
     def set_timeout(self, seconds: float | None) -> None:
         self._timeout, scopes = seconds, self._job.health.scopes
@@ -65,10 +67,13 @@ class Messages:
         call = pair.call("message", nbytes, dtype, "sum", 0, gpu and gpu[0])
         return functools.partial(route.launch, call, buffer, buffer, receives)
 
-    def _receive_probed(self, transfer: Transfer, buffer: Buffer, tag: int) -> Work:
+    def _receive_probed(
+        self, probing: EngineWork, buffer: Buffer, tag: int, async_op: bool = True
+    ) -> Work:
+        transfer = probing.operation.transfer
         sender = self._group.ranks.index(transfer.peer.rank)
-        work = self.prepare(buffer, sender, True)(True, tag, transfer=transfer.address)
-        return JointWork([work], lambda: sender)
+        work = self.prepare(buffer, sender, True)(async_op, tag, transfer=transfer.address)
+        return JointWork([work], result=sender)
 
     def _open_route(self, rank: int, receives: bool) -> tuple[Submitter, Group]:
         job, role = self._job, "src" if receives else "dst"
@@ -104,3 +109,12 @@ class Messages:
         self._job.health.scopes[stream] = Scope(peers, label, self._timeout, self._purpose)
         self._streams.append(stream)
         return stream
+
+
+@functools.lru_cache(256)
+def _probe(nbytes: int, dtype: str, on_gpu: bool) -> Call:
+    """Its signature serves only to name it in errors."""
+    call = Call.new(role=Role.PROBE, slice_count=1, window=1)
+    call.signature.fingerprint = fingerprint("message", dtype, "sum", 0, on_gpu, "probe")
+    call.signature.nbytes = nbytes
+    return call

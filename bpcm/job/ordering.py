@@ -9,7 +9,6 @@ must keep their order name a queue, and those behind a deferred one in its queue
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 from bpcm.engine.runner import Runner
 from bpcm.engine.work import JointWork, Work
@@ -18,12 +17,16 @@ from bpcm.regions import Entry, Region, RegionIndex, covers
 Launch = Callable[[], Work | None]
 
 
-class Access(NamedTuple):
-    reads: Sequence[Region] = ()
-    writes: Sequence[Region] = ()
-    queue: Hashable = None
-    #: By this, `unfinished` finds it.
-    label: Hashable = None
+class Access:
+    """`label` is what `unfinished` finds it by."""
+
+    __slots__ = ("label", "queue", "reads", "was_deferred", "writes")
+
+    def __init__(
+        self, reads: Sequence[Region], writes: Sequence[Region], queue: Hashable, label: Hashable
+    ) -> None:
+        self.reads, self.writes, self.queue, self.label = reads, writes, queue, label
+        self.was_deferred = False
 
 
 class Ordering:
@@ -51,7 +54,7 @@ class Ordering:
         """Call `launch` now, or as soon as it is the operation's turn."""
         self._runner.reap()
         if self.pending and (earlier := [*after, *self._earlier(access)]):
-            work = self._defer(access.queue, launch, earlier)
+            work, access.was_deferred = self._defer(access.queue, launch, earlier), True
         else:
             work = launch() or JointWork([])
         with self._lock:
@@ -85,28 +88,28 @@ class Ordering:
 
     def _earlier(self, access: Access) -> list[Work]:
         with self._lock:
-            for each in self._unindexed.items():
-                self._index(*each)
-            self._unindexed.clear()
-            found = [self.deferred[access.queue]] if access.queue in self.deferred else []
-            for region in (*access.reads, *access.writes):
-                found += [entry[3] for entry in self._writers.overlapping(region)]
+            while self._unindexed:
+                self._index(work := next(iter(self._unindexed)), self._unindexed.pop(work))
+            found = []
+            for region in access.reads:
+                found += self._writers.overlapping(region)
             for region in access.writes:
-                found += [entry[3] for entry in self._readers.overlapping(region)]
-        return found and [work for work in found if not work.settled]
+                found += self._writers.overlapping(region) + self._readers.overlapping(region)
+            last = self.deferred.get(access.queue)
+        earlier = [entry[3] for entry in found if not entry[3].settled] if found else []
+        return [last, *earlier] if last and not last.settled else earlier
 
     def _index(self, work: Work, access: Access) -> None:
-        # Whoever would wait for what this one overwrites now waits for this one, which is enough.
+        entries = self._entries[work] = []
         for region in access.writes:
-            for index in (self._readers, self._writers):
+            # Whoever would wait for what this one overwrites now waits for this one instead.
+            for index in (self._readers, self._writers) if access.was_deferred else ():
                 for entry in index.overlapping(region):
                     if covers(region, entry[2]):
                         index.discard(entry)
-        self._entries[work] = [
-            (index, index.add(region, work))
-            for index, regions in ((self._readers, access.reads), (self._writers, access.writes))
-            for region in regions
-        ]
+            entries.append((self._writers, self._writers.add(region, work)))
+        for region in access.reads:
+            entries.append((self._readers, self._readers.add(region, work)))
 
     def _forget(self, work: Work) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ from bpcm.kernels.dtypes import DTYPES
 IN_STEP: Any = Manner.IN_STEP
 #: As `async_op`, it promises a wait at once, so the progress thread need not be woken.
 WAITED_FOR: Any = Manner.BLOCKING
+_ASYNCHRONOUS = Manner.ASYNCHRONOUS
 
 
 class Submitter:
@@ -139,15 +140,14 @@ class Submitter:
         transfer: int = 0,
     ) -> Work:
         """Give an asynchronous operation to the engine, whose turn has come."""
-        event = self._make_ready(call, source, target)
-        manner = Manner.ASYNCHRONOUS
-        if async_op is WAITED_FOR or (async_op is IN_STEP and request):
-            manner = Manner(async_op)
+        event = (source[5] or target[5] or target[6]) and self._make_ready(call, source, target)
+        is_promised = async_op is WAITED_FOR or (async_op is IN_STEP and request)
+        manner: Any = async_op if is_promised else _ASYNCHRONOUS
         handle, keep = event.handle if event else 0, (source, target, event)
         work = self._runner.start(
             self.stream, call, source[0], target[0], handle, keep, tag, manner, transfer
         )
-        if request and manner is Manner.IN_STEP:
+        if request and manner is IN_STEP:
             self.tuner.in_step.append((request, work))
         if writes and target[5]:
             return self._ordering.finish_with(work, target[5].write_back)
