@@ -80,6 +80,27 @@ def test_small_operations_take_no_path_but_go_through_the_host():
     assert run(every_operation, "aab", False, "2MiB") == [[]] * 3
 
 
+def many_messages(direct, paths_from):
+    gpu, comm = start(direct, gpu_paths_from=paths_from)
+    with comm:
+        # Together these sends would need more than the slabs hold, but they wait without any.
+        peers, count = [1 - comm.rank] * 11 + [comm.rank], 4_000_000 if not paths_from else 1000
+        sending = [
+            comm.send(gpu.array(ramp(i, count), 0.01), peer, i, async_op=True)
+            for i, peer in enumerate(peers)
+        ]
+        for i, peer in reversed([*enumerate(peers)]):
+            comm.recv(x := gpu.array(np.zeros(count, np.float32)), peer if i % 2 else None, i)
+            np.testing.assert_array_equal(x, ramp(i, count))
+        for work in sending:
+            work.wait()
+
+
+@pytest.mark.parametrize(("where", "paths_from"), [(2, 0), ("ab", 0), ("ab", "1MiB")])
+def test_many_unmatched_sends_wildcards_and_a_send_to_oneself(where, paths_from):
+    run(many_messages, where, False, paths_from)
+
+
 def one_device_is_slow(direct, segment, count):
     """The other rank runs as far ahead as it is let, and fills all that can be filled."""
     gpu, comm = start(direct, rule={"segment": segment, "window": 200, "algorithm": "ring"})

@@ -1,9 +1,7 @@
 """Sends and receives: matching, wildcards, and messages that nobody waits for."""
 
 import asyncio
-import cProfile
 import os
-import pstats
 import random
 import time
 
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 
 import bpcm
+from bpcm.engine import layout
 from testbed.ranks import Ranks, run
 from tests.support import check_sum, eventually, failure_of, ramp
 
@@ -144,36 +143,55 @@ def test_a_torch_batch_may_include_the_rank_itself():
     assert run(batch_with_oneself, 2) == [[0, 10], [1, 11]]
 
 
-def cost_of_distinct_tags(count, reversed_, wildcard):
-    """In the processor's time and in Python's calls, which a busy machine does not change."""
-    costs = []
-    with bpcm.init(spin=0) as comm:
-        peer, x = 1 - comm.rank, np.full(count, comm.rank, np.int8)
-        for total in (100, 1000, 10_000):
-            outs, tags = np.empty((total, count), np.int8), range(total)
-            comm.barrier()
-            began = time.process_time()
-            with cProfile.Profile() as profile:
-                works = [comm.send(x, peer, tag, async_op=True) for tag in tags]
-                works += [
-                    comm.recv(outs[tag], None if wildcard else peer, tag, async_op=True)
-                    for tag in (tags[::-1] if reversed_ else tags)
-                ]
-                for work in works:
-                    work.wait()
-            costs.append((time.process_time() - began, pstats.Stats(profile).total_calls))
-            assert (outs == peer).all()
-    return [many / few for few, many in zip(*costs[1:], strict=True)]
+def chain_length(item):
+    length = 0
+    while item:
+        item, length = item.next, length + 1
+    return length
+
+
+def many_distinct_tags(count, wildcard):
+    with bpcm.init() as comm:
+        engine, peer, tags = comm._job.runner.state, 1 - comm.rank, range(0, 10_000 << 32, 1 << 32)
+        x, outs = np.full(count, comm.rank, np.int8), np.empty((len(tags), count), np.int8)
+
+        def post(sends):
+            source = None if wildcard else peer
+            if sends:
+                return [comm.send(x, peer, tag, async_op=True) for tag in tags]
+            pairs = zip(outs, tags[::-1], strict=True)
+            return [comm.recv(out, source, tag, async_op=True) for out, tag in pairs]
+
+        # Rank 0 is left with unmatched sends, and rank 1 with unexpected messages.
+        works = post(sends=True) if comm.rank == 0 else []
+        if comm.rank == 0:
+            works += post(sends=False)
+            comm.send(x[:1], peer, 1)
+        else:
+            comm.recv(x[:1].copy(), peer, 1)
+        comm.barrier()
+        time.sleep(0.5)  # nothing moves now, so the engine's lists can be read
+        # These are all that a step of the engine, or the matching of one message, has to look at.
+        assert chain_length(engine.active.first) <= 1
+        table = engine.entries
+        assert table.count >= len(tags)
+        assert (
+            max(chain_length(layout.Entry(table.buckets[i])) for i in range(table.bucket_count))
+            < 12
+        )
+        comm.barrier()
+
+        for work in works or post(sends=False) + post(sends=True):
+            work.wait()
+        assert (outs == peer).all()
+        assert table.count == 0
 
 
 @pytest.mark.parametrize(
-    ("where", "count", "reversed_", "wildcard"),
-    [(2, 8, True, False), ("ab", 8, True, True), (2, 65_537, True, False)],
+    ("where", "count", "wildcard"), [(2, 8, False), ("ab", 8, True), (2, 65_537, False)]
 )
-def test_ten_times_the_tags_is_not_a_hundred_times_the_work(where, count, reversed_, wildcard):
-    for seconds, calls in run(cost_of_distinct_tags, where, count, reversed_, wildcard):
-        assert seconds < 30
-        assert calls < 30
+def test_unmatched_messages_cost_the_others_nothing(where, count, wildcard):
+    run(many_distinct_tags, where, count, wildcard)
 
 
 def posted_long_before():
