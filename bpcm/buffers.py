@@ -74,6 +74,8 @@ def region_of(buffer: Buffer) -> Region:
 
 
 def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
+    if type(x) is not torch.Tensor and hasattr(x, "trigger_wait"):
+        x = x.trigger_wait()  # the result of a functional collective wraps its tensor
     on_gpu = x.is_cuda
     if x.layout is not torch.strided or not (x.is_cpu or on_gpu) or x.is_nested:
         raise ArgumentError(

@@ -100,11 +100,16 @@ class Communicator:
         """Wait until every rank has called this, and its earlier collectives have finished."""
         if not self._ordering.pending:
             return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
-        earlier = self._ordering.unfinished(self._submitter.stream)
+        label = self._alltoallv.context
+        earlier = self._ordering.unfinished(self._submitter.stream, superseded=async_op)
         # Another rank may call its alltoallv after this barrier, so that is waited for last.
-        others = self._ordering.unfinished(self._alltoallv.context)
+        others = self._ordering.unfinished(label, superseded=async_op)
         work = self._in_place("barrier", _NOTHING, "sum", 0, True, async_op, 0, earlier)
-        return JointWork([work, *others]) if async_op else JointWork(others).wait()
+        if not others:
+            return work
+        if not async_op:
+            return JointWork(others).wait()
+        return self._ordering.start(Access((), (), None, label), lambda: JointWork([work, *others]))
 
     def allgather(self, out: Any, x: Any, *, async_op: bool = False) -> Any:
         """Block r of `out` becomes rank r's `x`."""

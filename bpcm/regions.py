@@ -25,11 +25,6 @@ def strided(address: int, shape: Sequence[int], strides: Sequence[int], itemsize
     return *np.lib.array_utils.byte_bounds(view), None if view.flags.forc else view
 
 
-def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
-    face = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, True), **face}))
-
-
 def overlap(a: Region, b: Region) -> bool:
     if max(a[0], b[0]) >= min(a[1], b[1]):
         return False
@@ -48,46 +43,124 @@ def covers(a: Region, b: Region) -> bool:
     return b[2] is not None and a[2].__array_interface__ == b[2].__array_interface__
 
 
+def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
+    face = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, True), **face}))
+
+
 def _view(region: Region) -> Any:
     start, end, view = region
     return _array_at(start, [end - start], [1], 1) if view is None else view
 
 
-#: Its first byte, a serial number, the region and its owner.
-Entry = tuple[int, int, Region, T]
+def _as_columns(region: Region) -> tuple[int, int, int] | None:
+    """If it lies in some columns of a matrix: the length of a row, and where in a row they lie."""
+    start, end, view = region
+    if view is None:
+        return None
+    row, rows = max(
+        (abs(step), n) for step, n in zip(view.strides, view.shape, strict=True) if n > 1
+    )
+    width = end - start - row * (rows - 1)
+    return (row, start % row, start % row + width) if width < row else None
 
 
-class RegionIndex(Generic[T]):
-    """Regions of like length are kept sorted together, so a search need look back only so far."""
+#: Its start, a serial number, its end, and what it stands for.
+_Interval = tuple[int, int, int, Any]
+
+
+class _Intervals:
+    """Those of like length are kept sorted together, so a search need look back only so far."""
 
     def __init__(self) -> None:
-        #: By the bit length of the regions' lengths.
-        self._levels: dict[int, list[Entry[T]]] = {}
+        #: By the bit length of their lengths.
+        self.levels: dict[int, list[_Interval]] = {}
         self._serials = itertools.count()
 
-    def add(self, region: Region, owner: T) -> Entry[T]:
-        entry = region[0], next(self._serials), region, owner
-        bisect.insort(self._levels.setdefault(_level(region), []), entry)
-        return entry
+    def add(self, start: int, end: int, item: Any) -> _Interval:
+        interval = start, next(self._serials), end, item
+        bisect.insort(self.levels.setdefault((end - start).bit_length(), []), interval)
+        return interval
 
-    def discard(self, entry: Entry[T]) -> None:
-        entries = self._levels.get(level := _level(entry[2]), [])
-        place = bisect.bisect_left(entries, entry[:2])
-        if place < len(entries) and entries[place] is entry:
-            del entries[place]
-            if not entries:
-                del self._levels[level]
+    def remove(self, interval: _Interval) -> None:
+        intervals = self.levels[level := (interval[2] - interval[0]).bit_length()]
+        del intervals[bisect.bisect_left(intervals, interval[:2])]
+        if not intervals:
+            del self.levels[level]
 
-    def overlapping(self, region: Region) -> list[Entry[T]]:
+    def overlapping(self, start: int, end: int) -> list[Any]:
         found = []
-        for level, entries in self._levels.items():
-            place = bisect.bisect_left(entries, (region[1],)) - 1
-            while place >= 0 and entries[place][0] > region[0] - (1 << level):
-                if entries[place][2][1] > region[0] and overlap(entries[place][2], region):
-                    found.append(entries[place])
+        for level, intervals in self.levels.items():
+            place = bisect.bisect_left(intervals, (end,)) - 1
+            while place >= 0 and intervals[place][0] > start - (1 << level):
+                if intervals[place][2] > start:
+                    found.append(intervals[place][3])
                 place -= 1
         return found
 
 
-def _level(region: Region) -> int:
-    return (region[1] - region[0]).bit_length()
+class _Matrix(_Intervals):
+    """A matrix's columns have overlapping bounds, so they are indexed by their place in a row."""
+
+    def __init__(self, key: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.key, self.row = key, key[0]
+        self.bounds: _Interval | None = None
+
+    def near(self, region: Region) -> list[Any]:
+        row, first, last = _as_columns(region) or (0, 0, 0)
+        if row != self.row:
+            return self.overlapping(0, 2 * self.row)
+        # Columns may wrap round the end of a row, as a row starts wherever its address divides.
+        shifted = (self.overlapping(first + shift, last + shift) for shift in (-row, 0, row))
+        return [*dict.fromkeys(itertools.chain(*shifted))]
+
+
+class Entry(Generic[T]):
+    __slots__ = ("interval", "matrix", "owner", "region")
+
+    def __init__(self, region: Region, owner: T) -> None:
+        self.region, self.owner = region, owner
+        self.interval: _Interval | None = None
+        self.matrix: _Matrix | None = None
+
+
+class RegionIndex(Generic[T]):
+    def __init__(self) -> None:
+        #: Of entries and matrices.
+        self._bounds = _Intervals()
+        self._matrices: dict[tuple[int, int, int], _Matrix] = {}
+
+    def add(self, region: Region, owner: T) -> Entry[T]:
+        entry, (start, end, _) = Entry(region, owner), region
+        if not (columns := _as_columns(region)):
+            entry.interval = self._bounds.add(start, end, entry)
+            return entry
+        level = (end - start).bit_length()
+        key = columns[0], level, start >> level
+        matrix = entry.matrix = self._matrices.get(key) or self._matrices.setdefault(
+            key, _Matrix(key)
+        )
+        entry.interval = matrix.add(*columns[1:], entry)
+        if matrix.bounds:
+            self._bounds.remove(matrix.bounds)
+            start, end = min(start, matrix.bounds[0]), max(end, matrix.bounds[2])
+        matrix.bounds = self._bounds.add(start, end, matrix)
+        return entry
+
+    def discard(self, entry: Entry[T]) -> None:
+        interval, matrix, entry.interval = entry.interval, entry.matrix, None
+        if not interval:
+            return
+        (matrix or self._bounds).remove(interval)
+        if matrix and matrix.bounds and not matrix.levels:
+            self._bounds.remove(matrix.bounds)
+            del self._matrices[matrix.key]
+
+    def overlapping(self, region: Region) -> list[Entry[T]]:
+        return [
+            entry
+            for item in self._bounds.overlapping(region[0], region[1])
+            for entry in (item.near(region) if isinstance(item, _Matrix) else [item])
+            if overlap(entry.region, region)
+        ]

@@ -176,10 +176,60 @@ def wait_before_the_callbacks():
     with torch.profiler.profile() as profile:
         profiling.start("send", lambda **_: work).wait()
         time.sleep(0.3)
-        callbacks.pop()(work)
+        for callback in callbacks:
+            callback(work)
     return [e.time_range.elapsed_us() for e in profile.events() if e.name == "bpcm:send"]
 
 
 def test_a_record_has_ended_when_its_wait_returns():
     [[microseconds]] = run(wait_before_the_callbacks, 1)
     assert 0 < microseconds < 250_000
+
+
+def profiler_stops_during_an_operation():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("bpcm")
+    counts = []
+    for _ in range(10):
+        time.sleep(0.1 * dist.get_rank())
+        with torch.profiler.profile() as profile:
+            work = dist.all_reduce(x := torch.ones(9), async_op=True)
+        counts.append(sum(event.name == "bpcm:allreduce" for event in profile.events()))
+        del profile
+        work.wait()
+        assert x[0] == 2
+    return counts
+
+
+def test_the_profiler_may_stop_during_an_operation():
+    env = {"MALLOC_PERTURB_": "165"}  # so that a write to freed memory is more likely to crash
+    assert run(profiler_stops_during_an_operation, 2, env=env, fresh=True) == [[1] * 10] * 2
+
+
+def lists_and_wrappers():
+    from datetime import timedelta
+
+    import torch
+    import torch.distributed as dist
+    from torch.distributed import _functional_collectives as functional
+
+    dist.init_process_group("bpcm", timeout=timedelta(seconds=2))
+    me, outs, rows, works = dist.get_rank(), [], [], []
+    patient = dist.new_group(timeout=timedelta(minutes=30))
+    dist.barrier(patient)
+    time.sleep(3 * me)
+    for step in range(3):
+        outs[:] = [*torch.zeros(2, 1)]  # one list, refilled while the last call is running
+        rows.append([*outs])
+        works.append(dist.all_gather(outs, torch.tensor([10.0 * step + me]), patient, True))
+    for work in works:
+        work.wait()
+    total = functional.all_reduce(torch.ones(1) * (me + 1), "sum", dist.group.WORLD)
+    dist.all_gather_into_tensor(gathered := torch.empty(2), total)
+    return [[each.item() for each in row] for row in rows], gathered.tolist()
+
+
+def test_a_refilled_list_a_subgroups_own_timeout_and_a_functional_result():
+    assert run(lists_and_wrappers, 2) == [[[[0, 1], [10, 11], [20, 21]], [3, 3]]] * 2

@@ -172,7 +172,8 @@ def growth_over_many_groups(interface):
         for number in range(count):
             with_numpy(number) if comm else with_torch(number)
         gc.collect()
-        time.sleep(0.5)  # the watchdog's next tick lets go of their streams
+        (comm or dist.group.WORLD.comm)._job.runner.streams.live()  # as the watchdog's tick does
+        gc.collect()
         sys._clear_type_cache()
         sizes.append(sys.getallocatedblocks())
     return sizes[1] - sizes[0]

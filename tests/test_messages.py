@@ -1,9 +1,13 @@
 """Sends and receives: matching, wildcards, and messages that nobody waits for."""
 
 import asyncio
+import functools
 import os
 import random
+import signal
+import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -105,7 +109,7 @@ def all_listen():
 def test_closing_gives_up_a_receive_that_no_rank_can_fill():
     with Ranks(all_listen, "aab") as ranks:
         assert ranks.results(timeout=60) == [["the communicator is closed"] * 3] * 3
-        assert "left the job without calling a message of 3 float64 from any rank" in ranks.log(2)
+        assert "from any rank to rank 2 with tag 9, which cannot finish" in ranks.log(2)
 
 
 def to_oneself():
@@ -155,6 +159,10 @@ def many_distinct_tags(count, wildcard):
         engine, peer, tags = comm._job.runner.state, 1 - comm.rank, range(0, 10_000 << 32, 1 << 32)
         x, outs = np.full(count, comm.rank, np.int8), np.empty((len(tags), count), np.int8)
 
+        def gathered(value):
+            comm.allgather(values := np.empty(2, int), np.array([value]))
+            return values
+
         def post(sends):
             source = None if wildcard else peer
             if sends:
@@ -172,7 +180,7 @@ def many_distinct_tags(count, wildcard):
         comm.barrier()
         time.sleep(0.5)  # nothing moves now, so the engine's lists can be read
         # These are all that a step of the engine, or the matching of one message, has to look at.
-        assert chain_length(engine.active.first) <= 1
+        assert gathered(chain_length(engine.active.first)).max() <= 1
         table = engine.entries
         assert table.count >= len(tags)
         assert (
@@ -299,3 +307,87 @@ def tags_and_groups_keep_apart():
 
 def test_tags_and_communicators_keep_messages_apart():
     run(tags_and_groups_keep_apart, 2)
+
+
+def steady_flow():
+    with bpcm.init(timeout=1) as comm:
+        outs = np.zeros((25, 1))
+        comm.barrier()
+        for _ in outs if comm.rank else ():
+            time.sleep(0.1)
+            comm.send(np.ones(1), 0)
+        if comm.rank == 0:
+            [comm.recv(out, 1, async_op=True) for out in outs][-1].wait()
+            assert outs.all()
+
+
+def test_a_wait_does_not_time_out_while_older_receives_are_being_filled():
+    run(steady_flow, 2)
+
+
+def waits_in_short_turns():
+    with bpcm.init() as comm:
+        comm.barrier()
+
+        def keep_waiting():
+            work = comm.recv(np.empty(3), 1, async_op=True)
+            for _ in range(600):
+                with suppress(TimeoutError):
+                    work.wait(0.05)
+
+        return comm.rank or failure_of(keep_waiting)["type"]
+
+
+def test_short_waits_in_a_loop_learn_that_the_peer_has_left():
+    assert run(waits_in_short_turns, 2) == ["RankAbsentError", 1]
+
+
+def closes_before_a_stopped_sender(started):
+    comm = bpcm.init(timeout=2)
+    x = np.zeros(50_000_000 if started else 3, np.uint8)
+    comm.barrier()
+    if comm.rank:
+        if started:
+            comm.send(x, 0, async_op=True)
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.6)
+    comm.recv(x, 1, async_op=True)
+    return failure_of(comm.close)["type"]
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_closing_raises_if_a_dropped_receive_times_out(started):
+    with Ranks(closes_before_a_stopped_sender, 2, started) as ranks:
+        assert ranks.results([0], timeout=40) == ["RankFrozenError"]
+
+
+def receives_share_a_buffer():
+    with bpcm.init(timeout=100) as comm:
+        scratch = np.zeros(1)
+        for _ in range(2):  # the second is deferred, and neither is ever filled
+            comm.recv(scratch, (comm.rank + 1) % 3, async_op=True)
+        comm.send(np.array([comm.rank]), (comm.rank + 1) % 3)
+        comm.recv(x := np.empty(1, int), (comm.rank - 1) % 3)
+        return int(x[0])
+
+
+def test_a_deferred_receive_holds_up_neither_other_senders_nor_closing():
+    with Ranks(receives_share_a_buffer, 3) as ranks:
+        assert ranks.results(timeout=60) == [2, 0, 1]
+
+
+def listens_on_a_thread():
+    with bpcm.init() as comm:
+        comm.barrier()
+        if comm.rank == 1:
+            listen = functools.partial(failure_of, lambda: comm.recv(np.empty(1), None))
+            threading.Thread(target=listen, daemon=True).start()
+            time.sleep(0.5)
+        else:
+            time.sleep(2)
+            check_sum(comm.subgroup([0, 2]), 10)
+
+
+def test_closing_beside_a_listening_thread_harms_no_other_rank():
+    run(listens_on_a_thread, 3)

@@ -3,9 +3,12 @@
 import ctypes
 import os
 import resource
+import signal
 import socket
+import sys
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -206,7 +209,8 @@ def reset_control_connections(comm):
     port = comm._job.invitation.coordinator_port
     for each in psutil.Process().net_connections("tcp"):
         if each.raddr and port in (each.laddr.port, each.raddr.port):
-            with socket.socket(fileno=os.dup(each.fd)) as connection:
+            # Rank 0 has both ends of its own connection, and closes the second by itself.
+            with suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as connection:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
@@ -237,3 +241,46 @@ def test_a_death_just_after_a_reset_is_still_noticed():
     with Ranks(control_is_reset, "abc", 1, "dies") as ranks:
         for text in ranks.results([0, 2]):
             assert text.startswith("rank 1 on b died")
+
+
+def rank_zero_closes_after_a_reset():
+    with bpcm.init() as comm:
+        comm.barrier()
+        if comm.rank == 0:
+            return reset_control_connections(comm)
+        time.sleep(2 + comm.rank)
+        return check_sum(comm.subgroup([1, 2]), 10)
+
+
+def test_rank_zero_is_not_taken_for_dead_if_it_closes_just_after_a_reset():
+    run(rank_zero_closes_after_a_reset, 3)
+
+
+def aborts_while_closing():
+    comm = bpcm.init()
+    comm.barrier()
+    if comm.rank:
+        return failure_of(lambda: comm.recv(np.empty(1), 0))["type"]
+    comm.barrier(async_op=True)
+    threading.Timer(0.1, comm.abort).start()
+    return comm.close()
+
+
+def test_abort_ends_a_close_that_is_waiting():
+    assert run(aborts_while_closing, 2) == [None, "AbortedError"]
+
+
+def exits_from_a_signal():
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    for attempt in range(30):
+        with pytest.raises(SystemExit), bpcm.init() as comm:  # noqa: PT012
+            signal.setitimer(signal.ITIMER_REAL, 0.02 + attempt / 7919)
+            try:
+                for _ in range(100_000):
+                    comm.barrier(async_op=True).wait()
+            finally:
+                comm.abort()
+
+
+def test_a_signal_handlers_exit_is_never_swallowed():
+    run(exits_from_a_signal, 1)

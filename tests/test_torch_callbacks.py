@@ -5,10 +5,12 @@ import logging
 import random
 import threading
 import time
+from contextlib import suppress
 from unittest import mock
 
 import pytest
 
+import bpcm
 from testbed.ranks import run
 
 
@@ -229,15 +231,6 @@ def raise_in_callbacks():
     assert "in a done callback" in "".join(records)
     assert "in a dropped future" in "".join(records)
 
-    # This copy fails only once the data has arrived.
-    time.sleep(0.2 * program.me)
-    with (
-        mock.patch("bpcm.torch.backend.copy_tensors", side_effect=OSError("in a copy")),
-    ):
-        work = dist.all_gather([*torch.zeros(2, 2)], torch.ones(2), async_op=True)
-    with pytest.raises(RuntimeError, match="in a copy"):
-        work.get_future().then(lambda done: done.value()).wait()
-
 
 def test_an_exception_in_a_callback_is_reported_and_contained():
     run(raise_in_callbacks, 2)
@@ -299,3 +292,65 @@ def drop_the_hooks_group():
 
 def test_a_failure_to_close_in_the_background_is_logged():
     run(drop_the_hooks_group, 1)
+
+
+def chain_of_callbacks(length):
+    program = Program()
+
+    def start(value):
+        if value <= length:
+            program.start(value).then(lambda _: start(value + 1))
+
+    start(1)
+    program.check(length)
+
+
+def test_a_long_chain_of_callbacks():
+    run(chain_of_callbacks, 2, 1000)
+
+
+def drop_a_failing_chain(handled):
+    import torch
+    import torch.distributed as dist
+
+    def callback(done):
+        try:
+            return done.value()
+        except bpcm.MismatchError:
+            if not handled:
+                raise
+
+    dist.init_process_group("bpcm")
+    x = torch.ones(5 + dist.get_rank())
+    dist.all_reduce(x, async_op=True).get_future().then(callback).then(lambda done: done.value())
+    try:
+        dist.destroy_process_group()
+    except bpcm.MismatchError:
+        return "raised"
+    return "quiet"
+
+
+@pytest.mark.parametrize("handled", [False, True])
+def test_a_failure_that_callbacks_only_pass_on_is_raised_at_the_end(handled):
+    assert run(drop_a_failing_chain, 2, handled) == ["quiet" if handled else "raised"] * 2
+
+
+def copy_back_raises():
+    import torch
+    import torch.distributed as dist
+
+    program, x = Program(), torch.ones(2)
+    if program.me:
+        dist.recv(x, 0)  # so that rank 0's copy runs in the background
+        with suppress(bpcm.BpcmError):
+            dist.all_gather([*torch.zeros(2, 2)], x)
+        return
+    with mock.patch("bpcm.torch.backend.copy_tensors", side_effect=OSError("in a copy")):
+        work = dist.all_gather([*torch.zeros(2, 2)], x, async_op=True)
+    dist.send(x, 1)
+    with pytest.raises(bpcm.BpcmError, match="in a copy"):
+        work.get_future().then(lambda done: done.value()).wait()
+
+
+def test_a_copy_that_raises_fails_its_future():
+    run(copy_back_raises, 2)

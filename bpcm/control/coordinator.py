@@ -63,6 +63,7 @@ class Coordinator:
         self._reconnecting: set[int] = set()
         self.listeners: list[int] = []
         self._has_optional_stalls = False
+        self._farewell: protocol.Farewell | None = None
         self._cards: dict[int, protocol.Card] = {}
         self._left: dict[int, protocol.Goodbye] = {}
         self._dead: set[int] = set()
@@ -97,7 +98,13 @@ class Coordinator:
             if asyncio.get_running_loop().time() > deadline + (0 not in self._left):
                 break
             await asyncio.sleep(0.001)
-        self._broadcast(protocol.Farewell(self._cards, self._left))
+        farewell = self._farewell = protocol.Farewell(self._cards, self._left)
+        self._broadcast(farewell)
+        # A rank that missed it would take rank 0 for dead. This ends once each is back, or dead.
+        told: set[int] = set()
+        while untold := (self._reconnecting & set(self._present())) - told:
+            told.update(rank for rank in untold if self._send([rank], farewell))
+            await asyncio.sleep(0.01)
 
     def close(self) -> None:
         self._router.disable_monitor()
@@ -119,6 +126,8 @@ class Coordinator:
                 self._dead.discard(joiner)
                 if self._verdict:
                     self._send([joiner], self._verdict)
+                elif self._farewell:
+                    self._send([joiner], self._farewell)
                 elif len(self._cards) == self._size:
                     self._send(self._present() if rank is None else [joiner], self._ready)
             case protocol.Verdict():

@@ -30,10 +30,7 @@ def diagnose(
     if dead:
         text = f"{_name(dead, job)} died without closing its communicator, so {subject(stall)}"
         return Verdict.of(errors.RankDiedError(f"{text}, cannot finish"))
-    verdict = _diagnose_living(stall, positions, silent, job)
-    if verdict and verdict.error and stall.is_optional:
-        return GiveUp(stall.stream, verdict.text)
-    return verdict
+    return _diagnose_living(stall, positions, silent, job)
 
 
 def subject(stall: Stalled) -> str:
@@ -68,14 +65,19 @@ def _is_absent(message: MessageStall, ours: Traffic, theirs: Traffic) -> bool:
 
 def _diagnose_living(
     stall: Stalled, positions: Mapping[int, Position], silent: Collection[int], job: Invitation
-) -> Verdict | None:
+) -> Verdict | GiveUp | None:
     what, absent = subject(stall), absentees(stall, positions)
     calls = [(rank, at.operation) for rank, at in positions.items() if at.operation]
     if not stall.message and len({operation for _, operation in calls}) > 1:
         return mismatch(f"operation {stall.number}", calls, job)
     left = [rank for rank, at in absent.items() if at.has_left]
+    if stall.message and stall.message.awaiting != "send":
+        left = [rank for rank in left if not getattr(absent[rank].traffic, "will_receive", False)]
     # A wildcard receive needs only one of its senders.
     if left and not (stall.message and len(left) < len(stall.members or ())):
+        if stall.is_optional:
+            text = f"{job.describe(stall.rank)} has started {what}, which cannot finish"
+            return GiveUp(stall.stream, f"{text}: {_name(left, job)} has left the job")
         text = f"{_name(left, job)} left the job without calling {what}"
         return Verdict.of(errors.RankAbsentError(f"{text}; {job.describe(stall.rank)} is in it"))
     if stall.message and stall.message.is_moving and not (absent or silent):

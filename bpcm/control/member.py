@@ -26,8 +26,6 @@ TICK_SECONDS = 0.2
 FIRST_REPORT_SECONDS = 0.4
 #: It is then reported ever more rarely, down to this in a small job, which keeps findings fresh.
 LONGEST_REPORT_INTERVAL = 5.0
-#: An idle message is reported later than one that is waited for, so that the error comes first.
-FIRST_IDLE_REPORT_SECONDS = 2.0
 MOST_FINDINGS = 16
 log = logging.getLogger("bpcm")
 
@@ -257,9 +255,7 @@ class Member:
                     stall = _Stall(state, clock)
                 self._stalls[stream], stall.seconds = stall, clock - stall.since
                 is_due = clock - stall.since >= stall.report_after - TICK_SECONDS / 2
-                if state.is_idle:
-                    is_due &= self._someone_went and stall.seconds >= FIRST_IDLE_REPORT_SECONDS
-                if is_due:
+                if is_due and (self._someone_went or not state.is_idle):
                     self._report_stall(stream, stall, clock - stall.since + TICK_SECONDS / 2)
 
     def _report_stall(self, stream: int, stall: _Stall, seconds: float) -> None:
@@ -301,7 +297,7 @@ class Member:
 
     def _accept(self, verdict: protocol.Verdict | protocol.GiveUp) -> None:
         if isinstance(verdict, protocol.GiveUp):
-            log.warning("%s, though nothing waits for it", verdict.text)
+            log.warning("%s", verdict.text)
             self._watched.give_up(verdict.stream)
         elif not verdict.error:
             log.warning("%s", verdict.text)

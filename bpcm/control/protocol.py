@@ -121,6 +121,8 @@ class Traffic(msgspec.Struct):
     granted: int = 0
     #: It has an unmatched receive that may be for the peer.
     is_receiving: bool = False
+    #: It is closing, but has a deferred receive yet to post.
+    will_receive: bool = False
 
 
 #: A receive awaits a send, a small send room, and a large one a receive. Then each awaits data.
@@ -162,12 +164,12 @@ class Stalled(Message):
     timeout: float
     #: If it is about a send or a receive. `stream` then stands for that one operation.
     message: MessageStall | None = None
-    #: Nobody waits for it, so only a death fails the job.
+    #: Nobody waits for it, so it is no failure if its peers have left.
     is_optional: bool = False
 
 
 class GiveUp(Message):
-    """An optional operation cannot finish."""
+    """An optional operation cannot finish, as its peers have left."""
 
     stream: int
     text: str

@@ -69,7 +69,7 @@ class Request(IntEnum):
     """Each entry point compiles all that it calls once more, so those that drive are one."""
 
     RUN = 0  # submit and wait; gives the operation to WAIT for and `forget`, or 0 if all is done
-    WAIT = 1  # gives the operation's state, after at most PYTHON_TURN
+    WAIT = 1  # gives the operation's state, after at most PYTHON_TURN or `call` nanoseconds
     PROGRESS = 2  # be the progress thread
 
 
@@ -82,7 +82,7 @@ def serve(
         free_reserve(view(Engine, subject))
         return 0
     if request == Request.WAIT:
-        return _wait(view(Operation, subject))
+        return _wait(view(Operation, subject), min(call, PYTHON_TURN))
     op = view(Operation, malloc(size_of(Operation)))
     if not op:
         fail(view(Stream, subject).engine, Cause.MEMORY, NONE, view(Header, 0))
@@ -90,7 +90,7 @@ def serve(
     zero_bytes(op.address, size_of(Operation))
     op.manners = Manner.BLOCKING
     submit(op, view(Stream, subject), view(Call, call), input, output, after, tag)
-    if _wait(op) != State.DONE or op.call.timed:
+    if _wait(op, PYTHON_TURN) != State.DONE or op.call.timed:
         return op.address
     free(op.address)
     return 0
@@ -147,11 +147,11 @@ def close_peer(address: int) -> int:
 
 
 @compiled
-def _wait(op: Operation) -> int:
+def _wait(op: Operation, turn: int) -> int:
     engine = op.stream.engine
     if try_lock(engine.driver):
         engine.calls += 1
-        _drive(engine, op)
+        _drive(engine, op, turn)
         engine.driver.held = False
         fence()
         if _has_work(engine) or engine.parked:
@@ -159,7 +159,7 @@ def _wait(op: Operation) -> int:
             ring(engine.alarm)
         return op.state
     _rouse(engine)
-    deadline = now() + PYTHON_TURN
+    deadline = now() + turn
     while True:
         seen, left = engine.finished.count, deadline - now()
         if op.state != State.PENDING or left <= 0:
@@ -186,7 +186,7 @@ def _progress(engine: Engine) -> None:
         quiet, calls = engine.calls == calls, engine.calls
         watching = False
         if (quiet or _has_work(engine)) and try_lock(engine.driver):
-            _drive(engine, view(Operation, 0))
+            _drive(engine, view(Operation, 0), FOREVER)
             if quiet and descriptor >= 0 and not engine.failure.cause:
                 timeout, watching = _arm(engine, True), True
             engine.parked = watching
@@ -199,8 +199,8 @@ def _progress(engine: Engine) -> None:
 
 
 @compiled
-def _drive(engine: Engine, op: Operation) -> None:
-    """Until `op` is over or Python's turn has come; with a null `op`, until there is no work."""
+def _drive(engine: Engine, op: Operation, turn: int) -> None:
+    """Until `op` is over or `turn` has passed; with a null `op`, until there is no work."""
     longest_spin = spin = engine.spin if op else engine.background_spin
     deadline = idle_since = time = sweeps = 0
     device = view(Device, 0)
@@ -219,7 +219,7 @@ def _drive(engine: Engine, op: Operation) -> None:
             if sweeps % 64:
                 continue
         before, time = time, now()
-        deadline = deadline or time + PYTHON_TURN
+        deadline = deadline or time + turn
         if op and time >= deadline:
             break
         if moved:

@@ -370,7 +370,7 @@ class Operation(Struct):
 
     #: The rest is for messages. A receive that follows a probe comes with its transfer.
     transfer: Transfer
-    #: The order in which receives were posted.
+    #: Receives are numbered from 1 as they are posted.
     posted_as: int
     is_active: int
     announcing: int

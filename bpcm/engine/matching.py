@@ -25,7 +25,7 @@ def post_receive(engine: Engine, op: Operation) -> bool:
     """False if there is no memory."""
     mailbox = _open(engine, op.stream.peer.address, op.key)
     if mailbox:
-        op.posted_as, engine.posts = engine.posts, engine.posts + 1
+        op.posted_as = engine.posts = engine.posts + 1
         append(mailbox.posted, op)
         _count_posted(engine, op, 1)
     return bool(mailbox)

@@ -16,6 +16,7 @@ from bpcm.engine.driver import NO_MEMORY, Request
 from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream
 from bpcm.engine.streams import Streams
 from bpcm.engine.work import EngineWork, Explain, Timing, Work, timing_of
+from bpcm.errors import BpcmError
 from bpcm_transport.lane import Lane, Transport
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.primitives import WORD
@@ -58,6 +59,8 @@ class Runner:
         #: Asynchronous operations by address, oldest first. The engine holds only addresses, so
         #: this keeps each alive until the engine has handed it back.
         self.in_flight: dict[int, EngineWork] = {}
+        #: In a forked child, why its operations will never finish.
+        self.disowned = ""
         self._completed: deque[int] = deque()
         #: Those that the settling thread looks after.
         self._watched: dict[EngineWork, None] = {}
@@ -136,7 +139,7 @@ class Runner:
         except BaseException:
             self._abandon((work, keep))
             raise
-        self.reap()
+        self.tidy()
         return work.wait()
 
     def _abandon(self, keep: object) -> None:
@@ -164,14 +167,22 @@ class Runner:
         self._start(op.address, stream.address, call.address, input, output, after, tag)
         return work
 
-    def wait_a_while(self, op: int) -> None:
-        self._serve(_WAIT, op, 0, 0, 0, 0, 0)
+    def wait_a_while(self, op: int, seconds: float) -> None:
+        if self.disowned:
+            raise BpcmError(self.disowned)
+        self._serve(_WAIT, op, int(seconds * 1e9), 0, 0, 0, 0)
 
     def watch(self, work: EngineWork) -> None:
         """Have the settling thread settle it."""
-        self._watched[work] = None
-        work.when_settled(lambda _: self._watched.pop(work, None))
+        if work not in self._watched:
+            self._watched[work] = None
+            work.when_settled(lambda _: self._watched.pop(work, None))
         self._settler_wanted.set()
+
+    def tidy(self) -> None:
+        """Reap, unless the settling thread is doing so: a new call should run no old callbacks."""
+        if not self._watched:
+            self.reap()
 
     def reap(self) -> None:
         """Settle the asynchronous operations that have finished, and let go of them."""

@@ -7,15 +7,18 @@ settles those that have callbacks. Handles may form long chains, so nothing here
 
 import asyncio
 import ctypes
+import functools
 import itertools
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from bpcm.engine.layout import Call, Operation, State, Stream
+from bpcm.errors import AbortedError
 
 Callback = Callable[["Work"], object]
 #: Gives the error of a failed operation. It is told whether the program is about to get that.
@@ -23,7 +26,7 @@ Explain = Callable[[bool], BaseException]
 #: The nanoseconds that a timed operation took, and the manners in which the ranks called it.
 Timing = tuple[int, int]
 
-#: What the program is waiting for now, by a serial number. Only these messages can time out.
+#: What the program is waiting for now, with a key for each wait. Only these messages can time out.
 WAITS: dict[int, "Work"] = {}
 _serials = itertools.count()
 # Looking up an enum's member takes as long as a call does.
@@ -79,7 +82,7 @@ class Work:
 
     def add_done_callback(self, callback: Callback) -> None:
         """It runs on any thread, and must not block. What it raises is logged."""
-        self.when_settled(callback)
+        self.when_settled(functools.partial(_call_contained, callback))
         if not self.done():
             self._watch()
 
@@ -87,15 +90,19 @@ class Work:
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(_: Work) -> None:
-            if not loop.is_closed():
+            with suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(done.set)
 
-        self.add_done_callback(wake)
+        self.when_settled(wake)
+        if not self.done():
+            self._watch()
         WAITS[serial := next(_serials)] = self
         try:
             yield from done.wait().__await__()
         finally:
             del WAITS[serial]
+            with self._lock, suppress(ValueError):  # it is still there if the task was cancelled
+                self._callbacks.remove(wake)
         return self.wait()
 
     def settle(self, timeout: float | None = None) -> None:
@@ -105,19 +112,20 @@ class Work:
         WAITS[serial := next(_serials)] = self
         try:
             while running := _advance(chain):
-                if deadline is not None and time.monotonic() >= deadline:
+                left = 1 if deadline is None else deadline - time.monotonic()
+                if left <= 0:
                     raise TimeoutError("the operation is still running")
-                running.wait_a_while()
+                running.wait_a_while(min(left, 1))
         finally:
             del WAITS[serial]
 
     def when_settled(self, callback: Callback) -> None:
-        """Unlike a done callback, this wakes no thread to settle it."""
+        """For BPCM's own callbacks. Unlike a done callback, this wakes no thread to settle it."""
         with self._lock:
             if not self.settled:
                 self._callbacks.append(callback)
                 return
-        _call(callback, self)
+        callback(self)
 
     def blocker(self) -> "EngineWork | None":
         """The operation that it is waiting for. This settles nothing, so the watchdog may ask."""
@@ -136,7 +144,8 @@ class Work:
 
     def _run_callbacks(self) -> None:
         """A callback that settles another handle leaves that one's callbacks to this loop."""
-        due, self._callbacks = deque(zip(self._callbacks, itertools.repeat(self))), []
+        callbacks, self._callbacks = self._callbacks, []
+        due = deque(zip(callbacks, itertools.repeat(self)))
         if (outer := _this_thread.due) is not None:
             outer.extend(due)
             return
@@ -144,8 +153,9 @@ class Work:
         try:
             while due:
                 try:
-                    _call(*due.popleft())
-                except KeyboardInterrupt as error:  # other operations depend on the rest
+                    callback, work = due.popleft()
+                    callback(work)
+                except BaseException as error:  # such as Ctrl-C; other operations need the rest
                     interrupt = error
         finally:
             _this_thread.due = None
@@ -167,12 +177,13 @@ def _advance(chain: list[Work]) -> "EngineWork | None":
     return None
 
 
-def _call(callback: Callback, work: Work) -> None:
+def _call_contained(callback: Callback, work: Work) -> None:
     try:
         callback(work)
     except BaseException as error:
+        # On the main thread, an exit or an interrupt may come from a signal's handler.
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and isinstance(error, KeyboardInterrupt):
+        if is_main and not isinstance(error, Exception):
             raise
         logging.getLogger("bpcm").exception("a done callback raised")
 
@@ -181,7 +192,7 @@ class Driver(Protocol):
     """What an operation's handle needs of the runner."""
 
     def error(self, is_raised: bool, /) -> BaseException: ...
-    def wait_a_while(self, op: int) -> None: ...
+    def wait_a_while(self, op: int, seconds: float) -> None: ...
     def watch(self, work: "EngineWork") -> None: ...
 
 
@@ -193,10 +204,14 @@ class EngineWork(Work):
     ) -> None:
         super().__init__()
         self.runner, self.operation, self.stream, self.call = runner, operation, stream, call
+        self.serial = next(_serials)
         self._keep, self._state = keep, ctypes.c_int64.from_address(operation.address + _STATE)
 
-    def wait_a_while(self) -> None:
-        self.runner.wait_a_while(self.operation.address)
+    def is_running(self) -> bool:
+        return self._state.value == _PENDING
+
+    def wait_a_while(self, seconds: float = 1) -> None:
+        self.runner.wait_a_while(self.operation.address, seconds)
 
     def _step(self) -> Work | None:
         state = self._state.value
@@ -225,11 +240,10 @@ class JointWork(Work):
         self,
         parts: Iterable[Work],
         finish: Callable[[], object] | None = None,
-        even_if_failed: bool = False,
         result: object = None,
     ) -> None:
         super().__init__()
-        self._even_if_failed, self._result = even_if_failed, result
+        self._result = result
         self.parts, self._finish, self._is_watched = deque(parts), finish, False
         if finish:
             self._watch()  # it must run even if the handle is dropped
@@ -256,15 +270,16 @@ class JointWork(Work):
     def _run_finish(self) -> None:
         finish, self._finish = self._finish, None
         try:
-            if finish and (self._even_if_failed or not self.error):
+            if finish and not self.error:
                 self._result = finish()
         except JobFailed as failure:
             self.error = failure.error
-        except BaseException as error:
+        except Exception as error:
             raised = error
             self.error = lambda _: raised
-            if isinstance(error, KeyboardInterrupt):
-                raise
+        except BaseException:
+            self.error = lambda _: AbortedError("the operation was interrupted")
+            raise
         if isinstance(self._result, Work):
             self.parts.append(self._result)
 

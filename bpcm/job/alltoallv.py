@@ -90,5 +90,5 @@ def _overwritten(reads: dict[int, Region], writes: dict[int, Region], me: int) -
     return [
         rank
         for rank, region in reads.items()
-        if any((rank, entry[3]) not in in_place for entry in index.overlapping(region))
+        if any((rank, entry.owner) not in in_place for entry in index.overlapping(region))
     ]

@@ -20,12 +20,12 @@ from bpcm.control.protocol import (
     Position,
     Verdict,
 )
-from bpcm.engine.layout import NONE, Cause, Stream
+from bpcm.engine.layout import NONE, Cause, Role, Stream
 from bpcm.engine.runner import Runner
 from bpcm.engine.work import JobFailed
 from bpcm.job.fingerprint import describe
 from bpcm.job.ids import tag_of
-from bpcm.job.message_watch import MessageWatch
+from bpcm.job.message_watch import MessageWatch, is_listening
 from bpcm.job.ordering import Ordering
 from bpcm.job.scope import Purpose, Scope
 
@@ -76,8 +76,8 @@ class Health:
         ]
         text = f"{self.invitation.describe(self.rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
+        self.was_raised = True  # the program has caused it
         self.report(Verdict.of(errors.AbortedError(text)))
-        self.was_raised = True
 
     def crashed(self, where: str, error: BaseException) -> None:
         """BPCM's own code has raised, where the program cannot see it. That fails the job."""
@@ -91,11 +91,11 @@ class Health:
         try:
             if not self.runner.state.failure.cause:
                 return step()
-        except KeyboardInterrupt:
-            self.interrupted()
-            raise
         except Exception as error:
             self.crashed("an asynchronous operation", error)
+        except BaseException:
+            self.interrupted()
+            raise
         raise JobFailed(self.error)
 
     def spawn(self, name: str, body: Callable[[], object]) -> threading.Thread:
@@ -156,6 +156,11 @@ class Health:
             if scope.purpose is Purpose.COLLECTIVES
         }
 
+    def is_busy(self) -> bool:
+        """Whether closing now would cut off more than other threads' unmatched receives."""
+        pending, watched = self.pending(), self.messages.watched
+        return any(key not in watched or not is_listening(watched[key]) for key in pending)
+
     def goodbye(self) -> Goodbye:
         traffic = {rank: self.messages.traffic(rank) for rank in list(self.runner.peers)}
         for each in traffic.values():
@@ -165,9 +170,12 @@ class Health:
 
     def position(self, stream: int, number: int, asker: int | None = None) -> Position:
         """With an `asker`, also how this rank's messages with that one stand."""
-        # This is read first, as an operation that was deferred is counted before it is let go.
-        position = Position(0, has_left=self.leaving and not self.ordering.deferred)
-        position.traffic = None if asker is None else self.messages.traffic(asker)
+        # These are read first, as a deferred operation is counted before it ceases to be deferred.
+        deferred = self.ordering.deferred_labels() if self.leaving else {None}
+        position = Position(0, has_left=deferred <= {Role.RECEIVE})
+        if asker is not None:
+            position.traffic = self.messages.traffic(asker)
+            position.traffic.will_receive = Role.RECEIVE in deferred
         if work := self.messages.watched.get(stream):
             position.called, position.operation = 1, self.messages.describe(work)
             return position

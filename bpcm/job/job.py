@@ -46,7 +46,7 @@ class Job:
         self.daemon = DaemonClient(config)
         #: Why it can no longer be used.
         self.ended: str | None = None
-        self._is_running = True
+        self._is_running, self._stopping = True, threading.RLock()
         self.groups: WeakSet[Group] = WeakSet()
         #: Of the communicators that can be made again, and must then go on where they were.
         self.tuners: dict[int, Tuner] = {}
@@ -161,6 +161,9 @@ class Job:
     def close(self, finish_work: bool = True) -> None:
         """Raises the failure of an asynchronous operation, if the program has not been given it."""
         if self.ended or not self._first_to_close.acquire(blocking=False):
+            with self._stopping:
+                if self._is_running and not finish_work:  # another thread is finishing the work
+                    self.health.interrupted()
             return
         self._cancel_exit_hook()
         failure = None
@@ -176,8 +179,9 @@ class Job:
                         failure = self.health.error(True)
             finally:
                 self._end("the communicator is closed")
-                self._is_running = False
-                if self.health.pending():
+                with self._stopping:
+                    self._is_running = False
+                if self.health.is_busy() if finish_work else self.health.pending():
                     self.health.interrupted()
                 closed = Verdict.of(BpcmError("the communicator is closed"))
                 self.health.verdict = self.health.verdict or closed
@@ -188,7 +192,8 @@ class Job:
         """In a forked child."""
         parent = os.getppid()
         self._end(f"this communicator belongs to process {parent}; a forked child cannot use it")
-        self._is_running = False
+        self._is_running, self._stopping = False, threading.RLock()
+        self.runner.disowned = str(self.ended)
         self._channel.disown()
 
     def _join_errands(self) -> None:

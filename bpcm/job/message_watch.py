@@ -1,15 +1,15 @@
 """Picks the sends and receives that the watchdog looks at, and says where each stands.
 
-Each one that the program is waiting for is watched, and can time out. Of the rest, one for each
-stream is watched, only to find out whether its peer has died or left.
+One operation of each stream is watched. That is the oldest one that the program is waiting for,
+which can time out. If there is none, it is the oldest of all, to learn whether its peer has gone.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 
 from bpcm.control.member import Pending
 from bpcm.control.protocol import Awaiting, MessageStall, Traffic
-from bpcm.engine.layout import Role, Stream
+from bpcm.engine.layout import Manner, Role, Stream
 from bpcm.engine.runner import Runner
 from bpcm.engine.work import WAITS, EngineWork
 from bpcm.job.fingerprint import describe
@@ -24,21 +24,27 @@ class MessageWatch:
         self.watched: dict[int, EngineWork] = {}
         #: The progress with each one's peers, as of its last report.
         self._moves: dict[int, int] = {}
-        #: Streams whose unmatched operations are known to stay so.
+        #: Streams whose peers have left, and have nothing more on its way.
         self._hopeless: set[int] = set()
 
     def pending(self, closing: bool) -> dict[int, Pending]:
+        running, waited_for = self._running(), self._waited_for()
         found, watched = {}, {}
-        for serial, work in itertools.chain(self._waited_for(), self._one_of_each_stream()):
-            scope, op = self._scope(work.stream), work.operation
-            identity = stream_id(self._rank, work.stream.id, serial)
-            is_optional = serial is None and scope.purpose is Purpose.MESSAGES
-            # Other messages must not hide that this one is never matched.
-            is_unmatched = not op.matched and (work.call.role != Role.SEND or not work.call.eager)
-            moves = -op.address if is_unmatched else self._moves_with(scope)
-            is_idle = is_optional and not closing
-            watched[identity] = work
-            found[identity] = Pending(0, moves, scope.members, scope.timeout, is_optional, is_idle)
+        for stream in running.keys() | waited_for.keys():
+            scope, work = self._scope(stream), waited_for.get(stream) or running[stream][0]
+            if scope.purpose is Purpose.COLLECTIVES:
+                continue
+            # Closing does not wait for another thread's blocking receive, so neither can that fail.
+            is_unwaited = stream not in waited_for or (closing and is_listening(work))
+            is_optional = is_unwaited and scope.purpose is Purpose.MESSAGES
+            older = [other for other in running.get(stream, ()) if other.serial < work.serial]
+            # Later messages must not hide that this one is never matched, but older ones count.
+            is_moving = not all(map(_is_unmatched, (work, *older)))
+            moves = hash((work.serial, len(older), is_moving and self._moves_with(scope)))
+            watched[identity := stream_id(self._rank, stream.id)] = work
+            found[identity] = Pending(
+                0, moves, scope.members, scope.timeout, is_optional, is_optional and not closing
+            )
         self.watched = watched
         self._moves = {key: moves for key, moves in self._moves.items() if key in watched}
         return found
@@ -54,9 +60,9 @@ class MessageWatch:
         # The counts are read first: if the match comes just now, they are then too low to blame.
         traffic = {r: self.traffic(r) for r in scope.members or () if r in self._runner.peers}
         awaiting: Awaiting = "data"
-        if not op.matched and work.call.role != Role.SEND:
+        if _is_posted(work):
             awaiting = "send"
-        elif not op.matched:
+        elif work.call.role == Role.SEND and not op.matched:
             awaiting = "room" if work.call.eager else "receive"
         moves = self._moves_with(scope)
         is_moving, self._moves[identity] = moves != self._moves.get(identity, moves), moves
@@ -74,24 +80,37 @@ class MessageWatch:
             self._hopeless.add(work.stream.id)
 
     def has_given_up(self, work: EngineWork) -> bool:
-        return work.stream.id in self._hopeless and not work.operation.matched
+        """A receive that the engine has yet to post may still find a message that has come."""
+        is_stuck = _is_posted(work) or (work.call.role == Role.SEND and not work.operation.matched)
+        return is_stuck and work.stream.id in self._hopeless
 
-    def _waited_for(self) -> Iterator[tuple[int | None, EngineWork]]:
-        for serial, waited in WAITS.copy().items():
-            work = waited.blocker()
-            if work and work.runner is self._runner and work.call.role != Role.COLLECTIVE:
-                yield serial, work
+    def _waited_for(self) -> dict[Stream, EngineWork]:
+        blockers = (waited.blocker() for waited in WAITS.copy().values())
+        ours = (work for work in blockers if work and work.runner is self._runner)
+        return {work.stream: work for work in sorted(ours, key=lambda work: -work.serial)}
 
-    def _one_of_each_stream(self) -> Iterator[tuple[int | None, EngineWork]]:
-        seen = set()
+    def _running(self) -> dict[Stream, list[EngineWork]]:
+        """Oldest first."""
+        found = defaultdict(list)
         for work in self._runner.in_flight.copy().values():
-            if work.stream in seen or work.operation.state:
-                continue
-            if not (self._hopeless and self.has_given_up(work)):
-                seen.add(work.stream)
-                if work.call.role != Role.COLLECTIVE:
-                    yield None, work
+            if work.is_running() and not (self._hopeless and self.has_given_up(work)):
+                found[work.stream].append(work)
+        return dict(found)
 
     def _moves_with(self, scope: Scope) -> int:
         peers = self._runner.peers
         return sum(peers[rank].moves for rank in scope.members or () if rank in peers)
+
+
+def is_listening(work: EngineWork) -> bool:
+    """Whether it is a blocking receive that has no message yet."""
+    return _is_posted(work) and work.operation.manners == Manner.BLOCKING
+
+
+def _is_posted(work: EngineWork) -> bool:
+    return work.operation.posted_as != 0 and not work.operation.matched
+
+
+def _is_unmatched(work: EngineWork) -> bool:
+    """A small send needs no match to move."""
+    return not work.operation.matched and (work.call.role != Role.SEND or not work.call.eager)

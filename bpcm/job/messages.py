@@ -25,6 +25,9 @@ class Messages:
         self._group, self._job, self._context = group, group.job, context
         self._timeout, self._purpose = timeout, purpose
         self._streams: list[Stream] = []
+        self._named_receives: list[Stream] = []
+        #: With a tag, the queue of wildcard receives.
+        self._any = context, Role.PROBE
         #: By the peer's rank, and whether this rank receives.
         self._route = functools.lru_cache(None, typed=True)(self._open_route)
 
@@ -42,7 +45,9 @@ class Messages:
             self._group.devices.gpu(gpu[0])  # a wrong one is refused before a message is taken
         runner, ordering = self._job.runner, self._job.ordering
         probe = self._wildcards, _probe(nbytes, dtype, bool(gpu)), 0, 0, 0, None, tag
-        access = Access((), [region_of(buffer)], (self._receives, tag), Role.RECEIVE)
+        # It could take the message of any receive with its tag, so it overtakes none of them.
+        named = [(stream, tag) for stream in self._named_receives]
+        access = Access((), [region_of(buffer)], (self._any, tag), Role.RECEIVE, named)
 
         def launch() -> Work:
             probing = runner.start(*probe)
@@ -83,8 +88,9 @@ class Messages:
         ends = [peer, job.rank] if receives else [job.rank, peer]
         pair = Group(job, self._group.devices, ends, int(receives))
         stream = self._open_stream([peer], f"rank {ends[0]}", f"rank {ends[1]}", receives, peer)
-        if receives:  # a wildcard can take any peer's message, so all receives are one queue
-            return Submitter(pair, stream, self._receives, Role.RECEIVE), pair
+        if receives:
+            self._named_receives.append(stream)
+            return Submitter(pair, stream, Role.RECEIVE, self._any), pair
         return Submitter(pair, stream), pair
 
     @functools.cached_property
@@ -92,10 +98,6 @@ class Messages:
         me = self._job.rank
         senders = [rank for rank in self._group.ranks if rank != me] or [me]
         return self._open_stream(senders, "any rank", f"rank {me}", True, None)
-
-    @property
-    def _receives(self) -> object:
-        return self._context, Role.RECEIVE
 
     def _open_stream(
         self, peers: list[int], source: str, target: str, receives: bool, peer: int | None

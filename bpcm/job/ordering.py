@@ -18,15 +18,22 @@ Launch = Callable[[], Work | None]
 
 
 class Access:
-    """`label` is what `unfinished` finds it by."""
+    """`label` is what `unfinished` finds it by. It also keeps `behind` these other queues."""
 
-    __slots__ = ("label", "queue", "reads", "was_deferred", "writes")
+    __slots__ = ("behind", "label", "launching", "queue", "reads", "writes")
 
     def __init__(
-        self, reads: Sequence[Region], writes: Sequence[Region], queue: Hashable, label: Hashable
+        self,
+        reads: Sequence[Region],
+        writes: Sequence[Region],
+        queue: Hashable,
+        label: Hashable,
+        behind: Sequence[Hashable] = (),
     ) -> None:
         self.reads, self.writes, self.queue, self.label = reads, writes, queue, label
-        self.was_deferred = False
+        self.behind = behind
+        #: If it was deferred: settled once it has been launched.
+        self.launching: Work | None = None
 
 
 class Ordering:
@@ -35,26 +42,27 @@ class Ordering:
         self._runner, self._supervised = runner, supervised
         #: Oldest first.
         self.pending: dict[Work, Access] = {}
-        #: For each queue that has deferred operations: settled once the last has been launched.
-        self.deferred: dict[Hashable, Work] = {}
+        #: The `launching` of each queue's last deferred operation.
+        self._deferred: dict[Hashable, Work] = {}
         self.has_failed = False
         self._readers, self._writers = RegionIndex[Work](), RegionIndex[Work]()
         #: An operation that finishes before the next is called is never indexed.
         self._unindexed: dict[Work, Access] = {}
         self._entries: dict[Work, list[tuple[RegionIndex[Work], Entry[Work]]]] = {}
+        self._labelled: dict[Hashable, dict[Work, None]] = {}
         self._lock = threading.Lock()
 
     def wait_for_turn(self, access: Access, after: Sequence[Work] = ()) -> None:
         """For a blocking operation, which need not be noted."""
-        self._runner.reap()
+        self._runner.tidy()
         if earlier := [*after, *self._earlier(access)]:
             JointWork(earlier).wait()
 
     def start(self, access: Access, launch: Launch, after: Sequence[Work] = ()) -> Work:
         """Call `launch` now, or as soon as it is the operation's turn."""
-        self._runner.reap()
+        self._runner.tidy()
         if self.pending and (earlier := [*after, *self._earlier(access)]):
-            work, access.was_deferred = self._defer(access.queue, launch, earlier), True
+            work = self._defer(access, launch, earlier)
         else:
             work = launch() or JointWork([])
         with self._lock:
@@ -66,46 +74,58 @@ class Ordering:
         """`finish` runs once the work has succeeded, and counts as a part of it."""
         return JointWork([work], functools.partial(self._supervised, finish))
 
-    def unfinished(self, label: Hashable) -> list[Work]:
-        self._runner.reap()
+    def unfinished(self, label: Hashable, superseded: bool = False) -> list[Work]:
+        """`superseded`: the caller starts an operation with this label that follows them all."""
         with self._lock:
-            return [work for work, access in self.pending.items() if access.label == label]
+            self._index_all()
+            return [*(self._labelled.pop if superseded else self._labelled.get)(label, ())]
 
-    def _defer(self, queue: Hashable, launch: Launch, earlier: list[Work]) -> Work:
+    def deferred_labels(self) -> set[Hashable]:
+        accesses = self.pending.copy().values()
+        return {each.label for each in accesses if each.launching and not each.launching.settled}
+
+    def _defer(self, access: Access, launch: Launch, earlier: list[Work]) -> Work:
+        queue = access.queue
         launched: list[Work | None] = []
         launching = JointWork(earlier, lambda: launched.append(self._supervised(launch)))
+        access.launching = launching
 
         def leave_queue(_: Work) -> None:
             with self._lock:
-                if self.deferred.get(queue) is launching:
-                    del self.deferred[queue]
+                if self._deferred.get(queue) is launching:
+                    del self._deferred[queue]
 
         if queue is not None:
             with self._lock:
-                self.deferred[queue] = launching
+                self._deferred[queue] = launching
             launching.when_settled(leave_queue)
         return JointWork([launching], launched.pop)
 
     def _earlier(self, access: Access) -> list[Work]:
         with self._lock:
-            while self._unindexed:
-                self._index(work := next(iter(self._unindexed)), self._unindexed.pop(work))
+            self._index_all()
             found = []
             for region in access.reads:
                 found += self._writers.overlapping(region)
             for region in access.writes:
                 found += self._writers.overlapping(region) + self._readers.overlapping(region)
-            last = self.deferred.get(access.queue)
-        earlier = [entry[3] for entry in found if not entry[3].settled] if found else []
-        return [last, *earlier] if last and not last.settled else earlier
+            queues = (access.queue, *access.behind) if self._deferred else ()
+            ahead = [self._deferred[queue] for queue in queues if queue in self._deferred]
+        earlier = ahead + [entry.owner for entry in found] if found else ahead
+        return earlier and [work for work in earlier if not work.settled]
+
+    def _index_all(self) -> None:
+        while self._unindexed:
+            self._index(work := next(iter(self._unindexed)), self._unindexed.pop(work))
 
     def _index(self, work: Work, access: Access) -> None:
+        self._labelled.setdefault(access.label, {})[work] = None
         entries = self._entries[work] = []
         for region in access.writes:
             # Whoever would wait for what this one overwrites now waits for this one instead.
-            for index in (self._readers, self._writers) if access.was_deferred else ():
+            for index in (self._readers, self._writers) if access.launching else ():
                 for entry in index.overlapping(region):
-                    if covers(region, entry[2]):
+                    if covers(region, entry.region):
                         index.discard(entry)
             entries.append((self._writers, self._writers.add(region, work)))
         for region in access.reads:
@@ -114,7 +134,11 @@ class Ordering:
     def _forget(self, work: Work) -> None:
         with self._lock:
             self.has_failed |= work.error is not None
-            del self.pending[work]
+            label = self.pending.pop(work).label
+            if labelled := self._labelled.get(label):
+                labelled.pop(work, None)
+                if not labelled:
+                    del self._labelled[label]
             self._unindexed.pop(work, None)
             for index, entry in self._entries.pop(work, ()):
                 index.discard(entry)

@@ -23,11 +23,11 @@ _ASYNCHRONOUS = Manner.ASYNCHRONOUS
 
 class Submitter:
     def __init__(
-        self, group: Group, stream: Stream, queue: Hashable = None, label: Hashable = None
+        self, group: Group, stream: Stream, label: Hashable = None, behind: Hashable = None
     ) -> None:
-        """Operations with one `queue` and tag keep their order. Both default to the stream."""
+        """Its operations with one tag keep their order, and keep `behind` that queue's too."""
         self.stream, self._group, self._job = stream, group, group.job
-        self._queue, self._label = queue or stream, label or stream
+        self._label, self._behind = label or stream, behind
         self._runner, self._likeness = group.job.runner, group.job.runner.likeness
         self._ordering, self._pending = group.job.ordering, group.job.ordering.pending
 
@@ -114,7 +114,8 @@ class Submitter:
             reads, written = [region_of(source)], [region_of(target)] * writes
             if writes and (source is target or call.coding.feeds_back):
                 reads, written = [], reads if source is target else reads + written
-            access = Access(reads, written, (self._queue, tag), self._label)
+            behind = [(self._behind, tag)] if self._behind else ()
+            access = Access(reads, written, (self.stream, tag), self._label, behind)
             if async_op:
                 what = call, source, target, writes, async_op, tag, request
                 return self._ordering.start(access, lambda: self.launch(*what), after)

@@ -224,7 +224,7 @@ class BpcmGroup(GroupBase):
         self, call: TorchWork, works: list[Work | None], results: list[Tensor], staged: Any = None
     ) -> TorchWork:
         """`staged` is copied into `results` once the works are done."""
-        call.tensors = results
+        call.tensors = results = [*results]  # the program may refill its list before the copy
         if staged is not None and results:
             copy = partial(copy_tensors, results, staged, wait=True)
             sources = [staged] if isinstance(staged, Tensor) else staged
@@ -251,6 +251,7 @@ class BpcmGroup(GroupBase):
         self._before(call, partial(copy_tensors, [target], [source]), [source], [target])
 
     def _joined(self, call: TorchWork, blocks: list[Tensor]) -> Tensor:
+        blocks = [*blocks]  # the program may refill its list before the copy
         flat = blocks[0].new_empty(len(blocks) * blocks[0].numel())
 
         def join() -> None:

@@ -9,7 +9,7 @@ from bpcm.errors import ConfigError
 from bpcm.torch import internals
 from bpcm.torch.backend import BpcmGroup
 from bpcm.torch.group import DEVICES, Setup, start_job
-from bpcm.torch.timeouts import chosen_seconds
+from bpcm.torch.timeouts import group_seconds
 
 
 @internals.untraced
@@ -46,7 +46,7 @@ def _communicator(request: internals.GroupRequest, options: Any) -> Communicator
             f"in a group of the ranks {ranks}"
         )
     # torch counts its groups, but a name that it has hashed from the ranks can come again.
-    name, seconds = options.group_id, chosen_seconds(options.timeout)
+    name, seconds = options.group_id, group_seconds(options.timeout)
     return world.comm.subgroup(ranks, name, seconds, once=name.isdigit())
 
 

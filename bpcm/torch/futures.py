@@ -27,6 +27,26 @@ class Origin(NamedTuple):
     devices: Sequence[torch.device]
 
 
+class _RunningCallback(threading.local):
+    #: The communicators whose failures it has been given; None outside a callback.
+    seen: list[Communicator] | None = None
+
+
+_callback = _RunningCallback()
+
+
+def _run_callback(callback: Callable[[Any], Any], future: Any, seen: list[Communicator]) -> Any:
+    """A failure counts as reported only if the callback handles it, and does not pass it on."""
+    outer, _callback.seen = _callback.seen, seen
+    try:
+        result = callback(future)
+    finally:
+        _callback.seen = outer
+    while seen:
+        seen.pop().note_reported()
+    return result
+
+
 class _Failure:
     """The value of a future that has failed.
 
@@ -39,11 +59,16 @@ class _Failure:
 
     def __init__(self, text: str, comm: Communicator | None) -> None:
         self._text, self._comm, self._was_seen = text, comm, False
+        #: A future with GPUs pickles its own value as it is set, which tells the program nothing.
+        self.is_set = False
 
     def report(self) -> str:
-        self._was_seen = True
-        if self._comm:
-            self._comm.note_reported()
+        self._was_seen |= self.is_set
+        if self._comm and self.is_set:
+            if _callback.seen is None:
+                self._comm.note_reported()
+            else:
+                _callback.seen.append(self._comm)
         return self._text
 
     def __reduce__(self) -> NoReturn:
@@ -89,40 +114,46 @@ class OrderedFuture(torch.futures.Future[Any]):
         self._completed.wait()
 
     def then(self, callback: Callable[[Any], Any]) -> "OrderedFuture":
-        chained = OrderedFuture(self.origin)
+        chained, seen = OrderedFuture(self.origin), list[Communicator]()
 
         def result() -> Any:
             try:
-                return callback(self)
+                return _run_callback(callback, self, seen)
             except BpcmError:
                 raise
             except BaseException as error:  # torch's own futures raise this type and text
                 text = "Got the following error when running the callback"
                 raise RuntimeError(f"{text}: {type(error).__name__}: {error}") from error
 
-        self._schedule(lambda: chained.complete(result))
+        self._schedule(lambda: chained.complete(result, seen))
         return chained
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         def run() -> None:
             try:
-                callback(self)
+                _run_callback(callback, self, [])
             except BaseException:
                 _log.exception("a future's callback raised")
 
         self._schedule(run)
 
-    def complete(self, result: Callable[[], Any], comm: Communicator | None = None) -> None:
-        """With what `result` returns or raises. `comm` is to report a failure that nobody sees."""
+    def complete(self, result: Callable[[], Any], comms: Sequence[Communicator] = ()) -> None:
+        """With what `result` returns or raises. If it raises, `comms` by then holds the
+        communicator, if any, that is to report the failure in case nobody sees it."""
         if not self._first_to_complete.acquire(blocking=False):
             return
         try:
             self.set_result(result())
         except BaseException as error:
             cause = error if isinstance(error, Exception) else RuntimeError(repr(error))
-            self._failed = cause, _Failure(f"{type(cause).__name__}: {cause}", comm)
+            self._failed = (
+                cause,
+                _Failure(f"{type(cause).__name__}: {cause}", next(iter(comms), None)),
+            )
             if not self.done():
+                self._failed[1].is_set = not self.origin.devices
                 self.set_result(self._failed[1])
+            self._failed[1].is_set = True
         finally:
             self._completed.set()
 
@@ -171,7 +202,7 @@ class WorkFuture(OrderedFuture):
         super().wait_until_done()
 
     def _finish(self, _: object = None) -> None:
-        self.complete(self._outcome, self._comm)
+        self.complete(self._outcome, [self._comm])
 
     def _outcome(self) -> Any:
         if self._work and self._work.error:

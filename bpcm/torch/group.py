@@ -19,7 +19,7 @@ from bpcm.torch import internals, ordering, profiling
 from bpcm.torch.observers import Hook, Hooks, observe
 from bpcm.torch.overloads import tensors_in
 from bpcm.torch.routing import route
-from bpcm.torch.timeouts import UNSET, Timeouts, chosen_seconds
+from bpcm.torch.timeouts import UNSET, Timeouts, chosen_seconds, group_seconds
 from bpcm.torch.work import TorchWork
 
 DEVICES = ("cpu", "cuda")
@@ -160,7 +160,7 @@ class GroupBase(dist.ProcessGroup):
             devices=[device for device in self._setup.devices if device in kept],
             others=others,
         )
-        comm = self.comm.subgroup(members, unique, chosen_seconds(timeout), once=True)
+        comm = self.comm.subgroup(members, unique, group_seconds(timeout), once=True)
         description = group_desc or f"{self._description}:split:{self._splits.total() - 1}"
         return self._derived(comm, setup, name, description)
 

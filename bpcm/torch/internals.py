@@ -191,6 +191,19 @@ def end_record_with(record: profiler.record_function, future: torch.futures.Futu
     record._call_end_callbacks_on_future(future)
 
 
+@functools.cache
+def before_profiler_stops(callback: Callable[[], None]) -> None:
+    """From now on, call it whenever the profiler is about to free its records."""
+    module: Any = profiler
+    disable = module._disable_profiler
+
+    def call_and_disable() -> Any:
+        callback()
+        return disable()
+
+    module._disable_profiler = call_and_disable
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 

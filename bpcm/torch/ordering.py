@@ -11,8 +11,11 @@ different communicators never wait for each other, because ranks may interleave 
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+
+WARNING_SECONDS = 60
 
 
 class Signal:
@@ -26,8 +29,16 @@ class Signal:
         with _lock:
             self._happened.set()
             actions, self._actions = self._actions, []
-        for action in actions:
-            action()
+        # An action may set another signal, as at the end of a long chain. That must not recurse.
+        if _running.actions is not None:
+            _running.actions.extend(actions)
+            return
+        _running.actions = due = deque(actions)
+        try:
+            while due:
+                due.popleft()()
+        finally:
+            _running.actions = None
 
     def wait(self, seconds: float | None = None) -> None:
         if not self._happened.wait(seconds):
@@ -54,6 +65,7 @@ _threads = ThreadPoolExecutor(1024, "bpcm-callback")
 
 class _Running(threading.local):
     turn: Turn | None = None
+    actions: deque[Callable[[], None]] | None = None
 
 
 _running = _Running()
@@ -62,7 +74,15 @@ _running = _Running()
 def wait(*comms: Hashable) -> None:
     """Waits for the callbacks that go before this thread's next collective on these."""
     for turn in _latest(_scopes(comms)):
-        turn.wait()
+        try:
+            turn.wait(WARNING_SECONDS)
+        except TimeoutError:
+            logging.getLogger("bpcm").warning(
+                "a collective has waited %d s for the callbacks of an earlier one's future, and "
+                "for those that they add; they must end before it can start",
+                WARNING_SECONDS,
+            )
+            turn.wait()
 
 
 def wait_for_callbacks(operation: Hashable, seconds: float | None) -> None:
@@ -115,7 +135,11 @@ def run_elsewhere(task: Callable[[], None]) -> None:
     try:
         _threads.submit(run_once)
     except RuntimeError:  # the interpreter is exiting, or the process can have no more threads
-        run_once()
+        outer, _running.actions = _running.actions, None  # the task may wait for other signals
+        try:
+            run_once()
+        finally:
+            _running.actions = outer
 
 
 def _scopes(comms: Iterable[Hashable]) -> list[Hashable]:

@@ -1,5 +1,6 @@
 """Shows operations in torch's profiler, each from its call to its end."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +10,36 @@ from torch.autograd import profiler
 from bpcm.engine.work import JointWork, Work
 from bpcm.torch import internals
 
+#: What ends each open record. One that ended after the profiler had stopped would write to freed
+#: memory, so those that are still open are ended just before.
+_open: set[torch.futures.Future[Any]] = set()
+_ending = threading.Lock()
+
 
 def _recorded(work: Work, record: profiler.record_function) -> Work:
-    """Work whose record has ended by the time that anyone learns that it is done, or has failed.
-
-    The program may stop the profiler next, and a record that ends after that corrupts its memory.
-    """
+    """Work whose record has ended by the time that anyone learns that it is done."""
     ended: torch.futures.Future[Any] = torch.futures.Future()
     internals.end_record_with(record, ended)
+    internals.before_profiler_stops(_end_all)
+    _open.add(ended)
 
     def end() -> Work:
-        ended.set_result(None)
+        _end(ended)
         return work
 
-    return JointWork([work], end, even_if_failed=True)
+    return JointWork([work], end)
+
+
+def _end(ended: torch.futures.Future[Any]) -> None:
+    with _ending:
+        if ended in _open:
+            ended.set_result(None)
+            _open.remove(ended)
+
+
+def _end_all() -> None:
+    for ended in list(_open):
+        _end(ended)
 
 
 def begin(name: str) -> Callable[[Work | None], Work | None]:

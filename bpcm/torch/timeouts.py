@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from bpcm.communicator import Communicator
+from bpcm.config import load_config
 from bpcm.engine.work import Work
 
 #: The timeout in the options of an operation that has none of its own.
@@ -17,6 +18,11 @@ def chosen_seconds(timeout: timedelta) -> float | None:
     return None if timeout == dist.default_pg_timeout else _seconds(timeout)
 
 
+def group_seconds(timeout: timedelta) -> float:
+    """As on Gloo, a subgroup does not inherit the timeout that the default group was given."""
+    return chosen_seconds(timeout) or load_config().timeout
+
+
 class Timeouts:
     """While an operation with a timeout of its own runs, that is the communicator's.
 
@@ -24,7 +30,7 @@ class Timeouts:
     """
 
     def __init__(self, comm: Communicator, default: timedelta) -> None:
-        self.default, self._comm, self._seconds = default, comm, chosen_seconds(default)
+        self.default, self._comm, self._seconds = default, comm, group_seconds(default)
         self._limits: dict[Work, float] = {}
         self._lock = threading.Lock()
 
