@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from bpcm.engine import driver
@@ -64,7 +65,8 @@ class Runner:
         self._completed: deque[int] = deque()
         #: Those that the settling thread looks after.
         self._watched: dict[EngineWork, None] = {}
-        self._settler_wanted = threading.Event()
+        #: Not an Event, whose lock can stay held if Ctrl-C comes while it is being set.
+        self._settler_wanted: SimpleQueue[None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         #: The arrays and call of an interrupted operation, in case halting is interrupted too.
         self._abandoned: list[object] = []
@@ -177,7 +179,7 @@ class Runner:
         if work not in self._watched:
             self._watched[work] = None
             work.when_settled(lambda _: self._watched.pop(work, None))
-        self._settler_wanted.set()
+        self._settler_wanted.put(None)
 
     def tidy(self) -> None:
         """Reap, unless the settling thread is doing so: a new call should run no old callbacks."""
@@ -211,7 +213,7 @@ class Runner:
         """Afterwards the transports may be closed."""
         self.halt()
         self.state.stopping = True
-        self._settler_wanted.set()
+        self._settler_wanted.put(None)
         self.wake()
         while self._threads:
             thread = self._threads.pop()
@@ -235,8 +237,9 @@ class Runner:
         """Settles work that nobody may be waiting for, so that its callbacks run."""
         seen = 0
         while not self.state.stopping:
-            self._settler_wanted.wait()
-            self._settler_wanted.clear()
+            self._settler_wanted.get()
             while self._watched and not self.state.stopping:
+                while not self._settler_wanted.empty():
+                    self._settler_wanted.get()
                 seen = self._wait_for_completed(self.state.address, seen)
                 self.reap()
