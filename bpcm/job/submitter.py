@@ -30,6 +30,7 @@ class Submitter:
         self._label, self._behind = label or stream, behind
         self._runner, self._likeness = group.job.runner, group.job.runner.likeness
         self._ordering, self._pending = group.job.ordering, group.job.ordering.pending
+        self._repeats = group.repeats
 
     def in_place(
         self,
@@ -43,7 +44,7 @@ class Submitter:
         after: Sequence[Work] = (),
     ) -> Any:
         repeat = name, op, root, self._likeness(x, None)
-        if not (async_op or self._pending) and (known := self._group.repeats.get(repeat)):
+        if not (async_op or self._pending) and (known := self._repeats.get(repeat)):
             self._runner.run(self.stream, known[0], x, x, 0, x, tag)
             return None
         self._job.require_open()
@@ -72,7 +73,7 @@ class Submitter:
 
     def exchange(self, name: str, out: Any, x: Any, op: str, root: int, async_op: bool) -> Any:
         repeat = name, op, root, self._likeness(out, x)
-        if not (async_op or self._pending) and (known := self._group.repeats.get(repeat)):
+        if not (async_op or self._pending) and (known := self._repeats.get(repeat)):
             self._runner.run(self.stream, known[0], x, out, 0, (x, out), 0)
             return None
         self._job.require_open()
