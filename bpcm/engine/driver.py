@@ -13,7 +13,6 @@ from bpcm.engine.layout import (
     ROLE_SHIFT,
     Call,
     Cause,
-    Device,
     Engine,
     Header,
     Manner,
@@ -26,9 +25,6 @@ from bpcm.engine.layout import (
 from bpcm.engine.matching import clear_table
 from bpcm.engine.messages import deliver_to_receiver, deliver_to_sender
 from bpcm.engine.operations import (
-    abort_transports,
-    accept_submitted,
-    advance_all,
     note_blockers,
     submit,
 )
@@ -203,13 +199,7 @@ def _drive(engine: Engine, op: Operation, turn: int) -> None:
     """Until `op` is over or `turn` has passed; with a null `op`, until there is no work."""
     longest_spin = spin = engine.spin if op else engine.background_spin
     deadline = idle_since = time = sweeps = 0
-    device = view(Device, 0)
     while True:
-        if engine.has_submitted:
-            accept_submitted(engine)
-        if engine.device and not device:
-            device = engine.device
-            invoke(device.enter, device.address, True)
         moved = _sweep(engine, op)
         if op.state != State.PENDING if op else not moved and not _has_work(engine):
             break
@@ -236,17 +226,16 @@ def _drive(engine: Engine, op: Operation, turn: int) -> None:
             sched_yield()  # even with cores to spare, a peer may have been woken on this one
         engine.impatient = time - idle_since >= min(PATIENCE, spin)
     engine.impatient = False
-    if device:
-        invoke(device.enter, device.address, False)
+    if engine.in_context:
+        engine.in_context = False
+        invoke(engine.device.enter, engine.device.address, False)
 
 
 @compiled
 def _sweep(engine: Engine, op: Operation) -> bool:
     if engine.device and engine.device.error:
         fail(engine, Cause.DEVICE, NONE, view(Header, 0))
-    if engine.failure.cause:
-        abort_transports(engine)
-    moved = advance_all(engine)
+    moved = invoke(engine.advance, engine.address) != 0
     if engine.failure.cause:
         return moved
     is_over = bool(op) and op.state != State.PENDING

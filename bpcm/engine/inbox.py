@@ -20,6 +20,7 @@ from bpcm.engine.slices import receive
 from bpcm.engine.steps import fail, note_progress
 from bpcm_transport.lane import Loan
 from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import invoke
 from bpcm_transport.native.structs import view
 
 #: A peer that has run this far ahead with small messages must wait, unless we are waiting for it.
@@ -99,6 +100,18 @@ def collect_early(op: Operation, peer: Peer) -> None:
 def accept(
     op: Operation, peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan, may_hold: bool
 ) -> bool:
+    use, lent = peer.engine.use_message, loan.address
+    return (
+        invoke(use, op.address, peer.address, header.address, payload, nbytes, lent, may_hold) != 0
+    )
+
+
+def use_message(
+    op_at: int, peer_at: int, header_at: int, payload: int, nbytes: int, loan_at: int, may_hold: int
+) -> int:
+    """Whether the operation has taken it. Only `accept` calls this."""
+    op, peer = view(Operation, op_at), view(Peer, peer_at)
+    header, loan = view(Header, header_at), view(Loan, loan_at)
     call, link = op.call, _link_to(op.call, peer.rank)
     ours, theirs = call.signature, header.signature
     if peer.engine.failure.cause:

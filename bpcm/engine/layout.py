@@ -438,6 +438,10 @@ SPANS = 8192
 
 
 class Engine(Struct):
+    #: The addresses of `operations.advance_all` and `inbox.use_message`. Each function that called
+    #: them directly would compile them once more, and a first start would take seconds longer.
+    advance: int
+    use_message: int
     transports: Transport
     device: Device
     #: Held by the thread that runs operations. Only that thread touches the fields down to `spin`.
@@ -453,6 +457,8 @@ class Engine(Struct):
     #: Nothing else can be done, so messages that cannot be used yet should be moved aside.
     impatient: int
     calls: int
+    #: The driver has made the device's context current.
+    in_context: int
     aborted: Atomic
     #: Nanoseconds without progress before the caller's thread, and the progress thread, sleeps.
     spin: int

@@ -49,7 +49,7 @@ def submit(
 
 
 @compiled
-def accept_submitted(engine: Engine) -> None:
+def _accept_submitted(engine: Engine) -> None:
     lock_briefly(engine.submitting)
     op, engine.submitted.first = engine.submitted.first, view(Operation, 0)
     engine.has_submitted = False
@@ -65,13 +65,18 @@ def accept_submitted(engine: Engine) -> None:
         op = following
 
 
-@compiled
-def advance_all(engine: Engine) -> bool:
+def advance_all(address: int) -> int:
     """Whether anything moved. Older operations go first, so they tend to finish first."""
-    moved = False
+    engine, moved = view(Engine, address), False
+    if engine.has_submitted:
+        _accept_submitted(engine)
+    if engine.device and not engine.in_context:  # after accepting: a new operation may be its first
+        engine.in_context = True
+        invoke(engine.device.enter, engine.device.address, True)
     if engine.device:
         engine.device.starved = False
     if engine.failure.cause:
+        _abort_transports(engine)
         activate_all_messages(engine)
     before, op = view(Operation, 0), engine.active.first
     while op:
@@ -82,7 +87,7 @@ def advance_all(engine: Engine) -> bool:
             moved |= announce(op)
         failed = engine.failure.cause != 0
         if failed:
-            abort_transports(engine)
+            _abort_transports(engine)
         if failed or (
             op.retired == op.call.slice_count and (not op.call.mirror or empty_mirror(op))
         ):
@@ -98,7 +103,7 @@ def advance_all(engine: Engine) -> bool:
 
 
 @compiled
-def abort_transports(engine: Engine) -> None:
+def _abort_transports(engine: Engine) -> None:
     transport = engine.transports
     while transport and not engine.aborted:
         invoke(transport.abort, transport.address)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from bpcm.engine import driver
+from bpcm.engine import driver, inbox, operations
 from bpcm.engine.doorway import doorway
 from bpcm.engine.driver import NO_MEMORY, Request
 from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream
@@ -50,6 +50,8 @@ class Runner:
         self._deliver = callback(driver.deliver)
         self.error, self._interrupted, self._spawn = error, interrupted, spawn
         self.state = Engine.new(
+            advance=callback(operations.advance_all),
+            use_message=callback(inbox.use_message),
             doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             alarm=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             spin=int(spin * 1e9),
@@ -62,6 +64,7 @@ class Runner:
         self.in_flight: dict[int, EngineWork] = {}
         #: In a forked child, why its operations will never finish.
         self.disowned = ""
+        self.settling: Any = threading.RLock()
         self._completed: deque[int] = deque()
         #: Those that the settling thread looks after.
         self._watched: dict[EngineWork, None] = {}
@@ -120,9 +123,10 @@ class Runner:
             operation = Operation(op)
             if op != NO_MEMORY and operation.state == State.PENDING:
                 # The watchdog may look at it from here on, so it is freed with its last holder.
-                weakref.finalize(operation, self._forget, op).atexit = False
-                keep, op = (keep, operation), 0
-                EngineWork(self, operation, stream, call, keep).settle()
+                memory = _OperationWords.from_address(op)
+                weakref.finalize(memory, self._forget, op).atexit = False
+                keep, op = (keep, memory), 0
+                EngineWork(self, memory, stream, call, keep).settle()
         except BaseException:
             self._abandon((stream, call, keep))
             raise
@@ -164,9 +168,9 @@ class Runner:
         """`transfer` is a message that a probe has set aside for this receive."""
         memory = _OperationWords()
         memory[_MANNERS], memory[_IS_ASYNC], memory[_TRANSFER] = manner, True, transfer
-        op = Operation(ctypes.addressof(memory), memory)
-        work = self.in_flight[op.address] = EngineWork(self, op, stream, call, keep)
-        self._start(op.address, stream.address, call.address, input, output, after, tag)
+        op = ctypes.addressof(memory)
+        work = self.in_flight[op] = EngineWork(self, memory, stream, call, keep)
+        self._start(op, stream.address, call.address, input, output, after, tag)
         return work
 
     def wait_a_while(self, op: int, seconds: float) -> None:

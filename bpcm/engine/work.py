@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 from bpcm.engine.layout import Call, Operation, State, Stream
 from bpcm.errors import AbortedError
+from bpcm_transport.native.primitives import WORD
 
 Callback = Callable[["Work"], object]
 #: Gives the error of a failed operation. It is told whether the program is about to get that.
@@ -31,7 +32,7 @@ WAITS: dict[int, "Work"] = {}
 _serials = itertools.count()
 # Looking up an enum's member takes as long as a call does.
 _PENDING, _FAILED = int(State.PENDING), int(State.FAILED)
-_STATE = Operation.FIELDS["state"].offset
+_STATE = Operation.FIELDS["state"].offset // WORD
 
 
 class _ThisThread(threading.local):
@@ -60,10 +61,8 @@ class Work:
     #: Only if it has failed.
     error: Explain | None = None
     _result: Any = None
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._callbacks: list[Callback] = []
+    _callbacks: tuple[Callback, ...] = ()
+    _lock: Any
 
     def wait(self, timeout: float | None = None) -> Any:
         """Raises the communicator's error if it failed. After a TimeoutError it still runs.
@@ -101,8 +100,9 @@ class Work:
             yield from done.wait().__await__()
         finally:
             del WAITS[serial]
-            with self._lock, suppress(ValueError):  # it is still there if the task was cancelled
-                self._callbacks.remove(wake)
+            with self._lock:
+                if not self.settled:  # the task was cancelled
+                    self._callbacks = tuple(each for each in self._callbacks if each is not wake)
         return self.wait()
 
     def settle(self, timeout: float | None = None) -> None:
@@ -123,7 +123,7 @@ class Work:
         """For BPCM's own callbacks. Unlike a done callback, this wakes no thread to settle it."""
         with self._lock:
             if not self.settled:
-                self._callbacks.append(callback)
+                self._callbacks += (callback,)
                 return
         callback(self)
 
@@ -144,7 +144,7 @@ class Work:
 
     def _run_callbacks(self) -> None:
         """A callback that settles another handle leaves that one's callbacks to this loop."""
-        callbacks, self._callbacks = self._callbacks, []
+        callbacks, self._callbacks = self._callbacks, ()
         due = deque(zip(callbacks, itertools.repeat(self)))
         if (outer := _this_thread.due) is not None:
             outer.extend(due)
@@ -191,30 +191,39 @@ def _call_contained(callback: Callback, work: Work) -> None:
 class Driver(Protocol):
     """What an operation's handle needs of the runner."""
 
+    #: It is never held for long, so all its handles share it. Finalizers may re-enter it.
+    settling: Any
+
     def error(self, is_raised: bool, /) -> BaseException: ...
     def wait_a_while(self, op: int, seconds: float) -> None: ...
     def watch(self, work: "EngineWork") -> None: ...
 
 
 class EngineWork(Work):
-    """One operation of the engine."""
+    """One operation of the engine.
+
+    Thousands may be pending, so it is made of few objects for the garbage collector to visit.
+    """
 
     def __init__(
-        self, runner: Driver, operation: Operation, stream: Stream, call: Call, keep: object
+        self, runner: Driver, words: ctypes.Array[Any], stream: Stream, call: Call, keep: object
     ) -> None:
-        super().__init__()
-        self.runner, self.operation, self.stream, self.call = runner, operation, stream, call
-        self.serial = next(_serials)
-        self._keep, self._state = keep, ctypes.c_int64.from_address(operation.address + _STATE)
+        """`words` are the memory of the `Operation`."""
+        self.runner, self._words, self.stream, self.call = runner, words, stream, call
+        self._keep, self.serial, self._lock = keep, next(_serials), runner.settling
+
+    @property
+    def operation(self) -> Operation:
+        return Operation(ctypes.addressof(self._words), self._words)
 
     def is_running(self) -> bool:
-        return self._state.value == _PENDING
+        return bool(self._words[_STATE] == _PENDING)
 
     def wait_a_while(self, seconds: float = 1) -> None:
-        self.runner.wait_a_while(self.operation.address, seconds)
+        self.runner.wait_a_while(ctypes.addressof(self._words), seconds)
 
     def _step(self) -> Work | None:
-        state = self._state.value
+        state = self._words[_STATE]
         if state == _PENDING:
             return self
         with self._lock:
@@ -242,8 +251,7 @@ class JointWork(Work):
         finish: Callable[[], object] | None = None,
         result: object = None,
     ) -> None:
-        super().__init__()
-        self._result = result
+        self._lock, self._result = threading.Lock(), result
         self.parts, self._finish, self._is_watched = deque(parts), finish, False
         if finish:
             self._watch()  # it must run even if the handle is dropped

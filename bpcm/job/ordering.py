@@ -20,7 +20,7 @@ Launch = Callable[[], Work | None]
 class Access:
     """`label` is what `unfinished` finds it by. It also keeps `behind` these other queues."""
 
-    __slots__ = ("behind", "label", "launching", "queue", "reads", "writes")
+    __slots__ = ("behind", "entries", "label", "launching", "queue", "reads", "writes")
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Access:
         self.behind = behind
         #: If it was deferred: settled once it has been launched.
         self.launching: Work | None = None
+        self.entries: tuple[Entry[Work], ...] = ()
 
 
 class Ordering:
@@ -48,7 +49,7 @@ class Ordering:
         self._readers, self._writers = RegionIndex[Work](), RegionIndex[Work]()
         #: An operation that finishes before the next is called is never indexed.
         self._unindexed: dict[Work, Access] = {}
-        self._entries: dict[Work, list[tuple[RegionIndex[Work], Entry[Work]]]] = {}
+        self._forget_one = self._forget  # one bound method serves all
         self._labelled: dict[Hashable, dict[Work, None]] = {}
         self._lock = threading.Lock()
 
@@ -65,9 +66,10 @@ class Ordering:
             work = self._defer(access, launch, earlier)
         else:
             work = launch() or JointWork([])
+        access.queue, access.behind = None, ()  # the garbage collector need not visit these again
         with self._lock:
             self.pending[work] = self._unindexed[work] = access
-        work.when_settled(self._forget)
+        work.when_settled(self._forget_one)
         return work
 
     def finish_with(self, work: Work, finish: Launch) -> Work:
@@ -120,25 +122,26 @@ class Ordering:
 
     def _index(self, work: Work, access: Access) -> None:
         self._labelled.setdefault(access.label, {})[work] = None
-        entries = self._entries[work] = []
+        entries = []
         for region in access.writes:
             # Whoever would wait for what this one overwrites now waits for this one instead.
             for index in (self._readers, self._writers) if access.launching else ():
                 for entry in index.overlapping(region):
                     if covers(region, entry.region):
                         index.discard(entry)
-            entries.append((self._writers, self._writers.add(region, work)))
+            entries.append(self._writers.add(region, work))
         for region in access.reads:
-            entries.append((self._readers, self._readers.add(region, work)))
+            entries.append(self._readers.add(region, work))
+        access.entries = tuple(entries)
 
     def _forget(self, work: Work) -> None:
         with self._lock:
             self.has_failed |= work.error is not None
-            label = self.pending.pop(work).label
-            if labelled := self._labelled.get(label):
+            access = self.pending.pop(work)
+            if labelled := self._labelled.get(access.label):
                 labelled.pop(work, None)
                 if not labelled:
-                    del self._labelled[label]
+                    del self._labelled[access.label]
             self._unindexed.pop(work, None)
-            for index, entry in self._entries.pop(work, ()):
-                index.discard(entry)
+            for place, entry in enumerate(access.entries):
+                (self._writers if place < len(access.writes) else self._readers).discard(entry)

@@ -13,6 +13,7 @@ from bpcm.job.group import Group, Request
 from bpcm.job.ordering import Access
 from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.regions import Region
 
 #: As `async_op`, it promises a call of `tuner.end_step()`, so that the operation can be tuned.
 IN_STEP: Any = Manner.IN_STEP
@@ -112,10 +113,14 @@ class Submitter:
         if request := call.request:
             call = self.tuner.call_for(request)
         if async_op or self._pending:
-            reads, written = [region_of(source)], [region_of(target)] * writes
+            # The garbage collector soon stops looking at tuples, which helps when many are pending.
+            reads: tuple[Region, ...] = (region_of(source),)
+            written: tuple[Region, ...] = (
+                (region_of(target),) if writes and source is not target else ()
+            )
             if writes and (source is target or call.coding.feeds_back):
-                reads, written = [], reads if source is target else reads + written
-            behind = [(self._behind, tag)] if self._behind else ()
+                reads, written = (), reads + written
+            behind = ((self._behind, tag),) if self._behind else ()
             access = Access(reads, written, (self.stream, tag), self._label, behind)
             if async_op:
                 what = call, source, target, writes, async_op, tag, request
