@@ -27,11 +27,11 @@ test-rdma: tools
 	BPCM_TESTS_MUST_NOT_SKIP=1 $(VENV)/bin/pytest --capture=no tests/rdma
 
 test-waits: tools
-	$(VENV)/bin/python -m tests.without_each_wait
+	$(VENV)/bin/python -m tests.cuda.without_each_wait
 
 test-trainers: tools
 	$(INSTALL) . transformers accelerate lightning
-	$(VENV)/bin/pytest tests/trainers.py
+	$(VENV)/bin/pytest tests/torch/trainers.py
 
 # These two install nothing, so they work offline. `make gpu-deps` fetches what is often missing.
 FROM_CHECKOUT := PYTHONPATH=.:transport:plugins:.cache/gpu-deps

@@ -9,7 +9,7 @@ import pytest
 import bpcm
 from bpcm.config import Cap, Config, Rule, load_config
 from testbed.ranks import ROOT, clean_environment, run
-from tests.test_commands import BPCM, succeed
+from tests.cli.test_commands import BPCM, succeed
 
 
 def blocks(page, language):

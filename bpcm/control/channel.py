@@ -50,7 +50,7 @@ def _hello(
 def send_excuse(rendezvous: Rendezvous, error: BpcmError) -> None:
     """Spare the other ranks their wait for this one."""
     hello = _hello(rendezvous, None, {}, EXCUSE_SECONDS)
-    hello.problem = problem = protocol.Verdict.of(error)
+    hello.problem = problem = protocol.ErrorReport.of(error)
     problem.text = f"rank {hello.rank} on {hello.host} cannot start: {problem.text}"
     rendezvous.meet(hello, lambda _: problem)
 
@@ -75,10 +75,10 @@ class Channel:
 
     def meet(
         self, rendezvous: Rendezvous, config: Config, settings: dict[str, str], watched: Watched
-    ) -> protocol.Invitation:
+    ) -> protocol.JobInfo:
         hello = _hello(rendezvous, config.node, settings, config.startup_timeout)
         job = rendezvous.meet(hello, lambda hellos: self.run(self._decide(hellos, rendezvous.host)))
-        if isinstance(job, protocol.Verdict):
+        if isinstance(job, protocol.ErrorReport):
             raise job.exception()
         self.run(self._start(rendezvous.rank, job, config, watched))
         return job
@@ -116,8 +116,8 @@ class Channel:
     def _crash(self, what: str, error: BaseException) -> None:
         self._crashed(what, error)
         # What has ended may be the task that would pass the verdict on.
-        if self._coordinator and self.member.verdict:
-            self._coordinator.pronounce(self.member.verdict)
+        if self._coordinator and self.member.failure:
+            self._coordinator.pronounce(self.member.failure)
 
     def close(self, goodbye: protocol.Goodbye) -> None:
         self.run(self._stop(goodbye))
@@ -136,9 +136,9 @@ class Channel:
 
     async def _decide(
         self, hellos: list[protocol.Hello], host: str
-    ) -> protocol.Invitation | protocol.Verdict:
-        if verdict := next(filter(None, (_objection(h, hellos[0]) for h in hellos)), None):
-            return verdict
+    ) -> protocol.JobInfo | protocol.ErrorReport:
+        if failure := next(filter(None, (_objection(h, hellos[0]) for h in hellos)), None):
+            return failure
         listen = known_as = "127.0.0.1"
         if len({hello.machine for hello in hellos}) > 1:
             listen = known_as = local_address_towards(host)
@@ -148,7 +148,7 @@ class Channel:
         self._coordinator = Coordinator(self.context, listen, self.supervise)
         hosts = {hello.node: hello.host for hello in hellos}
         numbers = {node: number for number, node in enumerate(hosts)}
-        return protocol.Invitation(
+        return protocol.JobInfo(
             job=secrets.token_hex(8),
             secret=secrets.token_bytes(16),
             coordinator_host=known_as,
@@ -159,7 +159,7 @@ class Channel:
         )
 
     async def _start(
-        self, rank: int, job: protocol.Invitation, config: Config, watched: Watched
+        self, rank: int, job: protocol.JobInfo, config: Config, watched: Watched
     ) -> None:
         self.member = Member(self.context, rank, job, config, watched)
         for task in self.member.tasks():
@@ -180,14 +180,16 @@ class Channel:
             end.close()
 
 
-def _objection(hello: protocol.Hello, first: protocol.Hello) -> protocol.Verdict | None:
+def _objection(hello: protocol.Hello, first: protocol.Hello) -> protocol.ErrorReport | None:
     if hello.problem:
         return hello.problem
     them, us = f"rank {hello.rank} on {hello.host}", f"rank 0 on {first.host}"
     if hello.version != first.version:
-        return protocol.Verdict.of(StartupError(f"{them} and {us} run different versions of BPCM"))
+        return protocol.ErrorReport.of(
+            StartupError(f"{them} and {us} run different versions of BPCM")
+        )
     for key, ours in first.settings.items():
         if (theirs := hello.settings.get(key)) != ours:
             text = f"ranks must agree on {key}, but {them} has {theirs} and {us} has {ours}"
-            return protocol.Verdict.of(ConfigError(text))
+            return protocol.ErrorReport.of(ConfigError(text))
     return None

@@ -64,14 +64,14 @@ class Coordinator:
         self.listeners: list[int] = []
         self._has_optional_stalls = False
         self._farewell: protocol.Farewell | None = None
-        self._cards: dict[int, protocol.Card] = {}
+        self._endpoints: dict[int, protocol.EndpointInfo] = {}
         self._left: dict[int, protocol.Goodbye] = {}
         self._dead: set[int] = set()
-        self._verdict: protocol.Verdict | None = None
+        self._failure: protocol.ErrorReport | None = None
         self._inquiries: dict[tuple[int, int], _Inquiry] = {}
         self._recheck_due, self._ready = False, protocol.Ready()
 
-    async def serve(self, job: protocol.Invitation, startup_timeout: float) -> None:
+    async def serve(self, job: protocol.JobInfo, startup_timeout: float) -> None:
         self._job, self._size = job, len(job.node_of)
         loop = asyncio.get_running_loop()
         loop.call_later(startup_timeout, self._name_latecomers, startup_timeout)
@@ -98,7 +98,7 @@ class Coordinator:
             if asyncio.get_running_loop().time() > deadline + (0 not in self._left):
                 break
             await asyncio.sleep(0.001)
-        farewell = self._farewell = protocol.Farewell(self._cards, self._left)
+        farewell = self._farewell = protocol.Farewell(self._endpoints, self._left)
         self._broadcast(farewell)
         # A rank that missed it would take rank 0 for dead. This ends once each is back, or dead.
         told: set[int] = set()
@@ -115,35 +115,37 @@ class Coordinator:
         message = protocol.unpack(frame.bytes, protocol.ToCoordinator)
         rank = self._ranks.get(identity)
         match message:
-            case protocol.Join(joiner, card, tuned, has_near_rails) if 0 <= joiner < self._size:
+            case protocol.Join(joiner, info, tuned, has_near_rails) if 0 <= joiner < self._size:
                 self._ready.tuned = self._ready.tuned if joiner else tuned
                 self._ready.has_near_rails |= has_near_rails
-                self._ready.most_rails = max(self._ready.most_rails, len(card.rails))
+                self._ready.most_rails = max(self._ready.most_rails, len(info.rails))
                 self._identities[joiner], self._ranks[identity] = identity, joiner
-                self._cards[joiner] = card
+                self._endpoints[joiner] = info
                 self.connections[int(frame.get(zmq.SRCFD))] = joiner
                 self._reconnecting.discard(joiner)
                 self._dead.discard(joiner)
-                if self._verdict:
-                    self._send([joiner], self._verdict)
+                if self._failure:
+                    self._send([joiner], self._failure)
                 elif self._farewell:
                     self._send([joiner], self._farewell)
-                elif len(self._cards) == self._size:
+                elif len(self._endpoints) == self._size:
                     self._send(self._present() if rank is None else [joiner], self._ready)
-            case protocol.Verdict():
+            case protocol.ErrorReport():
                 self.pronounce(message)
             case _ if rank is None:
                 pass
             case protocol.Lookup(ranks):
-                cards = {peer: self._cards[peer] for peer in ranks if peer in self._cards}
+                endpoints = {
+                    peer: self._endpoints[peer] for peer in ranks if peer in self._endpoints
+                }
                 gone = [peer for peer in ranks if peer in self._left or peer in self._dead]
-                self._send([rank], protocol.Cards(cards, gone))
+                self._send([rank], protocol.Endpoints(endpoints, gone))
             case protocol.Stalled():
                 self._inquire(message)
             case protocol.Answer(stream, number, position):
                 if inquiry := self._inquiries.get((stream, number)):
                     inquiry.note(rank, position)
-            case protocol.Detour(target=target) if target in self._identities:
+            case protocol.Fallback(target=target) if target in self._identities:
                 self._send([target], message)
             case protocol.Goodbye():
                 self._left[rank] = message
@@ -154,7 +156,7 @@ class Coordinator:
         self._has_optional_stalls |= stall.is_optional and stall.timeout < math.inf
         if running := self._inquiries.get(key):
             running.stall = max(running.stall, stall, key=lambda s: s.seconds / s.timeout)
-        elif not self._verdict:
+        elif not self._failure:
             members = range(self._size) if stall.members is None else stall.members
             present = set(self._present()).intersection(members)
             inquiry = self._inquiries[key] = _Inquiry(stall, present)
@@ -171,22 +173,22 @@ class Coordinator:
         del self._inquiries[stall.stream, stall.number]
         positions = inquiry.positions | positions_of_leavers(self._left, stall)
         silent = inquiry.silent - self._left.keys()
-        verdict = diagnose(stall, positions, self._dead, silent, self._job)
-        if isinstance(verdict, protocol.Verdict) and verdict.error:
-            self.pronounce(verdict)
+        failure = diagnose(stall, positions, self._dead, silent, self._job)
+        if isinstance(failure, protocol.ErrorReport) and failure.error:
+            self.pronounce(failure)
             return
-        if verdict:
-            self._send([stall.rank], verdict)
+        if failure:
+            self._send([stall.rank], failure)
         if stall.is_optional:
             return
         lagging = (sorted(ranks)[:MOST_LAGGING] for ranks in (absentees(stall, positions), silent))
         finding = protocol.Finding(stall.stream, stall.number, subject(stall), *lagging)
         self._send([stall.rank] if stall.message else sorted(inquiry.positions), finding)
 
-    def pronounce(self, verdict: protocol.Verdict) -> None:
-        if not self._verdict:
-            self._verdict = verdict
-            self._broadcast(verdict)
+    def pronounce(self, failure: protocol.ErrorReport) -> None:
+        if not self._failure:
+            self._failure = failure
+            self._broadcast(failure)
 
     def _disconnected(self, descriptor: int) -> None:
         rank = self.connections.pop(descriptor, None)
@@ -203,9 +205,9 @@ class Coordinator:
         self._reconnecting.discard(rank)
         self._dead.add(rank)
         self._someone_went()
-        if len(self._cards) < self._size:
+        if len(self._endpoints) < self._size:
             text = f"{self._job.describe(rank)} died during start-up"
-            self.pronounce(protocol.Verdict.of(RankDiedError(text)))
+            self.pronounce(protocol.ErrorReport.of(RankDiedError(text)))
 
     def _someone_went(self) -> None:
         def recheck() -> None:
@@ -217,9 +219,9 @@ class Coordinator:
             asyncio.get_running_loop().call_later(0.1, recheck)
 
     def _name_latecomers(self, seconds: float) -> None:
-        if late := [rank for rank in range(self._size) if rank not in self._cards]:
+        if late := [rank for rank in range(self._size) if rank not in self._endpoints]:
             text = f"{name_ranks(late, self._job.describe)} did not start up within {seconds:g} s"
-            self.pronounce(protocol.Verdict.of(StartupError(text)))
+            self.pronounce(protocol.ErrorReport.of(StartupError(text)))
 
     def _present(self) -> list[int]:
         return [

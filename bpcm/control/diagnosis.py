@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Mapping
 from bpcm import errors
 from bpcm.control.protocol import (
     UNKNOWN_COUNT,
+    ErrorReport,
     GiveUp,
     Goodbye,
-    Invitation,
+    JobInfo,
     MessageStall,
     Position,
     Stalled,
     Traffic,
-    Verdict,
 )
 
 _MOST_NAMED = 8
@@ -24,12 +24,12 @@ def diagnose(
     positions: Mapping[int, Position],
     dead: Collection[int],
     silent: Collection[int],
-    job: Invitation,
-) -> Verdict | GiveUp | None:
+    job: JobInfo,
+) -> ErrorReport | GiveUp | None:
     """None: it is too early to say that anything is wrong."""
     if dead:
         text = f"{_name(dead, job)} died without closing its communicator, so {subject(stall)}"
-        return Verdict.of(errors.RankDiedError(f"{text}, cannot finish"))
+        return ErrorReport.of(errors.RankDiedError(f"{text}, cannot finish"))
     return _diagnose_living(stall, positions, silent, job)
 
 
@@ -64,8 +64,8 @@ def _is_absent(message: MessageStall, ours: Traffic, theirs: Traffic) -> bool:
 
 
 def _diagnose_living(
-    stall: Stalled, positions: Mapping[int, Position], silent: Collection[int], job: Invitation
-) -> Verdict | GiveUp | None:
+    stall: Stalled, positions: Mapping[int, Position], silent: Collection[int], job: JobInfo
+) -> ErrorReport | GiveUp | None:
     what, absent = subject(stall), absentees(stall, positions)
     calls = [(rank, at.operation) for rank, at in positions.items() if at.operation]
     if not stall.message and len({operation for _, operation in calls}) > 1:
@@ -79,7 +79,9 @@ def _diagnose_living(
             text = f"{job.describe(stall.rank)} has started {what}, which cannot finish"
             return GiveUp(stall.stream, f"{text}: {_name(left, job)} has left the job")
         text = f"{_name(left, job)} left the job without calling {what}"
-        return Verdict.of(errors.RankAbsentError(f"{text}; {job.describe(stall.rank)} is in it"))
+        return ErrorReport.of(
+            errors.RankAbsentError(f"{text}; {job.describe(stall.rank)} is in it")
+        )
     if stall.message and stall.message.is_moving and not (absent or silent):
         return None  # it is in a queue behind other messages
     if stall.seconds < min(stall.warning_after, stall.timeout):
@@ -106,8 +108,8 @@ def _diagnose_living(
             f"{waited}, and no data moves: {'; '.join(waits[:_MOST_NAMED])}"
         )
     if stall.seconds < stall.timeout:
-        return Verdict(None, str(error))
-    return Verdict(type(error).__name__, f"{error} (the timeout is {stall.timeout:g} s)")
+        return ErrorReport(None, str(error))
+    return ErrorReport(type(error).__name__, f"{error} (the timeout is {stall.timeout:g} s)")
 
 
 def positions_of_leavers(left: Mapping[int, Goodbye], stall: Stalled) -> dict[int, Position]:
@@ -123,7 +125,7 @@ def positions_of_leavers(left: Mapping[int, Goodbye], stall: Stalled) -> dict[in
     }
 
 
-def mismatch(what: str, calls: Iterable[tuple[int, str]], job: Invitation) -> Verdict:
+def mismatch(what: str, calls: Iterable[tuple[int, str]], job: JobInfo) -> ErrorReport:
     callers = defaultdict(list)
     for rank, operation in sorted(calls):
         callers[operation].append(rank)
@@ -131,8 +133,8 @@ def mismatch(what: str, calls: Iterable[tuple[int, str]], job: Invitation) -> Ve
     sides = "; ".join(
         f"{_name(ranks, job)} called {operation}" for operation, ranks in fewest_first
     )
-    return Verdict.of(errors.MismatchError(f"ranks disagree on {what}: {sides}"))
+    return ErrorReport.of(errors.MismatchError(f"ranks disagree on {what}: {sides}"))
 
 
-def _name(ranks: Iterable[int], job: Invitation) -> str:
+def _name(ranks: Iterable[int], job: JobInfo) -> str:
     return errors.name_ranks(ranks, job.describe)

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable
 
-from bpcm.control.protocol import Hello, Invitation, Verdict
+from bpcm.control.protocol import ErrorReport, Hello, JobInfo
 from bpcm.errors import StartupError, name_ranks
 
-Outcome = Invitation | Verdict
+Outcome = JobInfo | ErrorReport
 Decide = Callable[[list[Hello]], Outcome]
 
 #: How much longer than rank 0 the others wait, so that they hear from it who is missing.
 GRACE_SECONDS = 1.0
 
 
-def missing(ranks: list[int], seconds: float) -> Verdict:
-    return Verdict.of(StartupError(f"{name_ranks(ranks)} did not join within {seconds:.3g} s"))
+def missing(ranks: list[int], seconds: float) -> ErrorReport:
+    return ErrorReport.of(StartupError(f"{name_ranks(ranks)} did not join within {seconds:.3g} s"))
 
 
-def wrong_size(hello: Hello, size: int) -> Verdict | None:
+def wrong_size(hello: Hello, size: int) -> ErrorReport | None:
     if hello.size == size and 0 <= hello.rank < size:
         return None
     who = f"rank {hello.rank} on {hello.host}"
-    return Verdict.of(StartupError(f"{who} expects {hello.size} ranks, but rank 0 expects {size}"))
+    return ErrorReport.of(
+        StartupError(f"{who} expects {hello.size} ranks, but rank 0 expects {size}")
+    )
 
 
-def duplicate(first: Hello, second: Hello) -> Verdict:
+def duplicate(first: Hello, second: Hello) -> ErrorReport:
     text = f"two processes are rank {first.rank}: on {first.host} and on {second.host}"
-    return Verdict.of(StartupError(text))
+    return ErrorReport.of(StartupError(text))

@@ -47,14 +47,14 @@ class Watched(Protocol):
     """The rank's own work. These are called on the control thread."""
 
     on_tick: list[Callable[[], None]]
-    on_detour: Callable[[protocol.Detour], None]
+    on_detour: Callable[[protocol.Fallback], None]
 
     def pending(self) -> Mapping[int, Pending]: ...
     def position(self, stream: int, number: int, asker: int | None = None) -> protocol.Position: ...
     def message_stall(self, stream: int) -> protocol.MessageStall | None: ...
     def give_up(self, stream: int) -> None: ...
-    def own_verdict(self) -> protocol.Verdict | None: ...
-    def fail(self, verdict: protocol.Verdict) -> None: ...
+    def own_error(self) -> protocol.ErrorReport | None: ...
+    def fail(self, failure: protocol.ErrorReport) -> None: ...
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Member:
         self,
         context: zmq.asyncio.Context,
         rank: int,
-        job: protocol.Invitation,
+        job: protocol.JobInfo,
         config: Config,
         watched: Watched,
     ) -> None:
@@ -95,9 +95,9 @@ class Member:
         self._join: protocol.Join | None = None
         self._looked_up: set[int] = set()
         self._link.connect(endpoint(address, job.coordinator_port))
-        self.verdict: protocol.Verdict | None = None
+        self.failure: protocol.ErrorReport | None = None
         self._ready: protocol.Ready | None = None
-        self._cards: dict[int, protocol.Card] = {}
+        self._endpoints: dict[int, protocol.EndpointInfo] = {}
         self._gone: set[int] = set()
         self._farewell: protocol.Farewell | None = None
         self._coordinator_died = self._someone_went = False
@@ -109,34 +109,34 @@ class Member:
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [self._listen(), self._watch(), self._follow_connection()]
 
-    async def join(self, card: protocol.Card, tuned: bytes) -> protocol.Ready:
-        self._join = protocol.Join(self._rank, card, tuned, bool(self._config.near_rails))
+    async def join(self, info: protocol.EndpointInfo, tuned: bytes) -> protocol.Ready:
+        self._join = protocol.Join(self._rank, info, tuned, bool(self._config.near_rails))
         self.send(self._join)
         await self._until(lambda: bool(self._ready), self._config.startup_timeout + ANSWER_SECONDS)
         assert self._ready
         return self._ready
 
-    async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.Card]:
+    async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.EndpointInfo]:
         wanted = list(ranks)
         self._looked_up.update(wanted)
         self.send(protocol.Lookup(wanted))
-        await self._until(lambda: all(r in self._cards for r in wanted), self._config.timeout)
-        return {rank: self._cards[rank] for rank in wanted}
+        await self._until(lambda: all(r in self._endpoints for r in wanted), self._config.timeout)
+        return {rank: self._endpoints[rank] for rank in wanted}
 
     async def still_here(self, ranks: list[int]) -> list[int]:
         """As far as is known; this call also asks, for the next."""
         self.send(protocol.Lookup(ranks))
         return [rank for rank in ranks if rank not in self._gone]
 
-    def report(self, verdict: protocol.Verdict) -> None:
-        if not self.verdict:
-            self.send(verdict)
-            self._accept(verdict)
+    def report(self, failure: protocol.ErrorReport) -> None:
+        if not self.failure:
+            self.send(failure)
+            self._accept(failure)
 
-    async def await_verdict(self, seconds: float) -> None:
+    async def await_error(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not self.verdict:
+                while not self.failure:
                     await self._next_news()
 
     async def leave(self, goodbye: protocol.Goodbye) -> None:
@@ -159,15 +159,15 @@ class Member:
         coordinator = self._job.describe(0)
         try:
             async with asyncio.timeout(seconds):
-                while not (condition() or self.verdict or self.is_alone):
+                while not (condition() or self.failure or self.is_alone):
                     await self._next_news()
             if not condition():
-                self._accept(protocol.Verdict.of(RankDiedError(f"{coordinator} has gone")))
+                self._accept(protocol.ErrorReport.of(RankDiedError(f"{coordinator} has gone")))
         except TimeoutError:
             text = f"{coordinator} has not answered for {seconds:g} s"
-            self._accept(protocol.Verdict.of(RankFrozenError(text)))
-        if self.verdict and not condition():
-            raise self.verdict.exception()
+            self._accept(protocol.ErrorReport.of(RankFrozenError(text)))
+        if self.failure and not condition():
+            raise self.failure.exception()
 
     async def _next_news(self) -> None:
         self._news.clear()
@@ -179,8 +179,8 @@ class Member:
             match message:
                 case protocol.Ready():
                     self._ready = message
-                case protocol.Cards(cards, gone):
-                    self._cards |= cards
+                case protocol.Endpoints(endpoints, gone):
+                    self._endpoints |= endpoints
                     self._gone.update(gone)
                 case protocol.Inquiry(stream, number, asker):
                     position = self._watched.position(stream, number, asker)
@@ -189,14 +189,14 @@ class Member:
                     self.findings[stream] = message
                     if len(self.findings) > MOST_FINDINGS:
                         del self.findings[next(iter(self.findings))]
-                case protocol.Verdict() | protocol.GiveUp():
+                case protocol.ErrorReport() | protocol.GiveUp():
                     self._accept(message)
-                case protocol.Farewell(cards, left):
+                case protocol.Farewell(endpoints, left):
                     self._farewell = message
-                    self._cards |= cards
+                    self._endpoints |= endpoints
                     self._gone.update(left)
                     self._recheck()
-                case protocol.Detour() if not self.verdict:
+                case protocol.Fallback() if not self.failure:
                     with contained("falling back on the management network"):
                         self._watched.on_detour(message)
                 case protocol.Ping():
@@ -228,8 +228,8 @@ class Member:
         self._news.set()
 
     def _rejoin(self) -> None:
-        missing = [rank for rank in self._looked_up if rank not in self._cards]
-        for message in (self._join, self.verdict, missing and protocol.Lookup(missing)):
+        missing = [rank for rank in self._looked_up if rank not in self._endpoints]
+        for message in (self._join, self.failure, missing and protocol.Lookup(missing)):
             if message:
                 self.send(message)
 
@@ -240,11 +240,11 @@ class Member:
 
     async def _watch(self) -> None:
         clock = 0.0  # it counts ticks, so it stands still while this process is stopped
-        while not self.verdict:
+        while not self.failure:
             await asyncio.sleep(TICK_SECONDS)
             clock += TICK_SECONDS
-            if verdict := self._watched.own_verdict():
-                self.report(verdict)
+            if failure := self._watched.own_error():
+                self.report(failure)
             for tick in self._watched.on_tick:
                 with contained(tick.__qualname__):
                     tick()
@@ -292,18 +292,18 @@ class Member:
         own = self._watched.position(stream, number, self._rank)
         positions = {self._rank: own} | positions_of_leavers(left, report)
         dead, silent = [0] * self._coordinator_died, [0] * (not self.is_alone)
-        if verdict := diagnose(report, positions, dead, silent, self._job):
-            self._accept(verdict)
+        if failure := diagnose(report, positions, dead, silent, self._job):
+            self._accept(failure)
 
-    def _accept(self, verdict: protocol.Verdict | protocol.GiveUp) -> None:
-        if isinstance(verdict, protocol.GiveUp):
-            log.warning("%s", verdict.text)
-            self._watched.give_up(verdict.stream)
-        elif not verdict.error:
-            log.warning("%s", verdict.text)
-        elif not self.verdict:
-            self.verdict = verdict
-            self._watched.fail(verdict)
+    def _accept(self, failure: protocol.ErrorReport | protocol.GiveUp) -> None:
+        if isinstance(failure, protocol.GiveUp):
+            log.warning("%s", failure.text)
+            self._watched.give_up(failure.stream)
+        elif not failure.error:
+            log.warning("%s", failure.text)
+        elif not self.failure:
+            self.failure = failure
+            self._watched.fail(failure)
             self._news.set()
 
     def send(self, message: protocol.Message) -> None:

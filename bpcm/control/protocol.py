@@ -16,14 +16,14 @@ class Message(msgspec.Struct, tag=True):
     pass
 
 
-class Verdict(Message):
+class ErrorReport(Message):
     """What went wrong, for every rank to raise; or, with no `error`, to warn of."""
 
     error: str | None
     text: str
 
     @classmethod
-    def of(cls, error: errors.BpcmError) -> "Verdict":
+    def of(cls, error: errors.BpcmError) -> "ErrorReport":
         return cls(type(error).__name__, str(error))
 
     def exception(self) -> errors.BpcmError:
@@ -46,10 +46,10 @@ class Hello(Message):
     settings: dict[str, str]
     seconds_left: float
     #: Why it cannot take part.
-    problem: Verdict | None = None
+    problem: ErrorReport | None = None
 
 
-class Invitation(Message):
+class JobInfo(Message):
     job: str
     secret: bytes
     coordinator_host: str
@@ -66,7 +66,7 @@ class Invitation(Message):
 # The control channel.
 
 
-class RailCard(msgspec.Struct):
+class RailEndpoint(msgspec.Struct):
     name: str
     address: str
     transport: str
@@ -75,16 +75,16 @@ class RailCard(msgspec.Struct):
     listeners: list[tuple[str, int]]
 
 
-class Card(msgspec.Struct):
+class EndpointInfo(msgspec.Struct):
     machine: str
-    rails: list[RailCard]
+    rails: list[RailEndpoint]
 
 
 class Join(Message):
     """A rank sends it again whenever its connection has been made anew."""
 
     rank: int
-    card: Card
+    info: EndpointInfo
     #: Rank 0's is for all ranks to start from.
     tuned: bytes
     has_near_rails: bool
@@ -104,8 +104,8 @@ class Lookup(Message):
     ranks: list[int]
 
 
-class Cards(Message):
-    cards: dict[int, Card]
+class Endpoints(Message):
+    endpoints: dict[int, EndpointInfo]
     #: Those among them that have left or died.
     gone: list[int]
 
@@ -207,7 +207,7 @@ class Ping(Message):
     """It can be sent only if the rank is connected. The rank answers by joining again."""
 
 
-class Detour(Message):
+class Fallback(Message):
     """Relayed between two ranks whose rails have all gone silent.
 
     One asks if the other is there, and it says so. Then each offers its management interface.
@@ -216,7 +216,7 @@ class Detour(Message):
     source: int
     target: int
     step: Literal["ask", "here", "offer"]
-    rail: RailCard | None = None
+    rail: RailEndpoint | None = None
 
 
 class Goodbye(Message):
@@ -230,12 +230,23 @@ class Goodbye(Message):
 class Farewell(Message):
     """Rank 0 leaves, and hands over what the others might still have asked it."""
 
-    cards: dict[int, Card]
+    endpoints: dict[int, EndpointInfo]
     left: dict[int, Goodbye]
 
 
-ToCoordinator = Join | Lookup | Stalled | Answer | Verdict | Detour | Goodbye
-ToMember = Ready | Cards | Inquiry | Finding | GiveUp | Recheck | Ping | Verdict | Detour | Farewell
+ToCoordinator = Join | Lookup | Stalled | Answer | ErrorReport | Fallback | Goodbye
+ToMember = (
+    Ready
+    | Endpoints
+    | Inquiry
+    | Finding
+    | GiveUp
+    | Recheck
+    | Ping
+    | ErrorReport
+    | Fallback
+    | Farewell
+)
 
 pack = msgspec.msgpack.encode
 

@@ -11,7 +11,7 @@ import zmq
 from bpcm.addresses import endpoint, listening_address, resolve
 from bpcm.control.launch import Launch
 from bpcm.control.meeting import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
-from bpcm.control.protocol import LARGEST_MESSAGE, Hello, Verdict, pack, unpack
+from bpcm.control.protocol import LARGEST_MESSAGE, ErrorReport, Hello, pack, unpack
 from bpcm.control.store_rendezvous import StoreRendezvous
 from bpcm.errors import StartupError
 
@@ -77,7 +77,9 @@ class SocketRendezvous:
                 if outcome:
                     return outcome
         place = f"{self.host}:{self._port}"
-        return Verdict.of(StartupError(f"rank 0 did not answer at {place} within {seconds:.3g} s"))
+        return ErrorReport.of(
+            StartupError(f"rank 0 did not answer at {place} within {seconds:.3g} s")
+        )
 
     def _host(self, link: zmq.Socket[bytes], hello: Hello, decide: Decide) -> Outcome:
         link.backlog = self.size

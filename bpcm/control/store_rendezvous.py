@@ -21,13 +21,13 @@ import msgspec
 from msgspec.structs import replace
 
 from bpcm.control.meeting import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
-from bpcm.control.protocol import Hello, Verdict, pack, unpack
+from bpcm.control.protocol import ErrorReport, Hello, pack, unpack
 from bpcm.errors import StartupError
 
 _ANNOUNCEMENT = "bpcm/round"
 #: The last excuse that not every rank has heard.
 _EXCUSE = "bpcm/excuse"
-_UNREADABLE = Verdict.of(StartupError("the ranks run different versions of BPCM"))
+_UNREADABLE = ErrorReport.of(StartupError("the ranks run different versions of BPCM"))
 
 
 class _Request(msgspec.Struct):
@@ -107,7 +107,7 @@ class StoreRendezvous:
         return failure
 
     def _tell_latecomers(
-        self, round_: "_Round", failure: Verdict, told: set[int], deadline: float
+        self, round_: "_Round", failure: ErrorReport, told: set[int], deadline: float
     ) -> bool:
         """Whether all ranks came in time to be told."""
         untold, backoff = set(range(self.size)) - told, _Backoff(self.size)
@@ -123,12 +123,12 @@ class StoreRendezvous:
         if hello.problem:
             self._store.set(_EXCUSE, pack(hello))
 
-    def _missing(self, ranks: list[int], seconds: float) -> Verdict:
+    def _missing(self, ranks: list[int], seconds: float) -> ErrorReport:
         """An excuse left in the store may be old, so it can explain a failure but cause none."""
-        verdict, last = missing(ranks, seconds), unpack(_read(self._store, _EXCUSE), Hello)
+        failure, last = missing(ranks, seconds), unpack(_read(self._store, _EXCUSE), Hello)
         if last and last.problem and last.rank in ranks:
-            verdict.text += f". In this attempt or an earlier one, {last.problem.text}"
-        return verdict
+            failure.text += f". In this attempt or an earlier one, {last.problem.text}"
+        return failure
 
 
 class _Round:

@@ -13,7 +13,7 @@ from zmq.utils import z85
 from bpcm.addresses import endpoint, resolve
 from bpcm.config import Config
 from bpcm.daemon import protocol
-from bpcm.daemon.gate import Gate, Handler
+from bpcm.daemon.admission import Gate, Handler
 from bpcm.daemon.rails import management_address
 from bpcm.daemon.reports import NodeStatus
 from bpcm.errors import ConfigError, StartupError

@@ -11,12 +11,12 @@ import msgspec
 
 from bpcm.config import Config
 from bpcm.daemon import protocol
+from bpcm.daemon.admission import Client, Gate
+from bpcm.daemon.broker import lend
 from bpcm.daemon.cluster import Cluster
-from bpcm.daemon.gate import Client, Gate
-from bpcm.daemon.lending import lend
 from bpcm.daemon.rails import link_rails
+from bpcm.daemon.registry import Roster
 from bpcm.daemon.reports import NodeStatus
-from bpcm.daemon.roster import Roster
 from bpcm.daemon.service import NodeService
 from bpcm.errors import ConfigError
 

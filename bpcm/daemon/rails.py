@@ -9,7 +9,7 @@ import psutil
 
 from bpcm.daemon.protocol import RailInfo
 from bpcm.errors import ConfigError, suggest
-from bpcm_transport.link.ports import mac_of
+from bpcm_transport.ethernet.ports import mac_of
 
 #: Bridges and tunnels of containers, virtual machines and VPNs. They lead nowhere, or over another
 #: interface.

@@ -12,7 +12,7 @@ import psutil
 
 from bpcm.config import Cap, Config
 from bpcm.daemon import cores, protocol
-from bpcm.daemon.roster import Rank, Roster, user_name
+from bpcm.daemon.registry import Rank, Roster, user_name
 from bpcm.daemon.shares import LEAST_RATE, Demand, RailShares, divide
 from bpcm.topology.sysfs import cores_near_interface
 

@@ -16,8 +16,8 @@ import zmq.asyncio
 
 from bpcm.config import Config
 from bpcm.daemon import protocol, systemd
+from bpcm.daemon.admission import Gate
 from bpcm.daemon.cluster import Cluster, read_key
-from bpcm.daemon.gate import Gate
 from bpcm.daemon.metrics import check_metrics, serve_metrics
 from bpcm.daemon.node import Node
 from bpcm.daemon.rails import require_interfaces

@@ -13,12 +13,12 @@ from bpcm.control.channel import Channel
 from bpcm.control.member import Pending
 from bpcm.control.protocol import (
     UNKNOWN_COUNT,
-    Detour,
+    ErrorReport,
+    Fallback,
     Goodbye,
-    Invitation,
+    JobInfo,
     MessageStall,
     Position,
-    Verdict,
 )
 from bpcm.engine.layout import NONE, Cause, Role, Stream
 from bpcm.engine.runner import Runner
@@ -31,22 +31,22 @@ from bpcm.job.scope import Purpose, Scope
 
 T = TypeVar("T")
 
-#: How long to wait for the cause of a peer's failure.
+#: How long to wait for the cause of a peer's fault.
 VERDICT_SECONDS = 2.0
 log = logging.getLogger("bpcm")
 
 
 class Health:
     channel: Channel
-    invitation: Invitation
+    info: JobInfo
 
     def __init__(self, rank: int, spin: float) -> None:
         self.rank = rank
         self.runner = Runner(spin, self.error, self.interrupted, self.spawn)
         self.ordering = Ordering(self.runner, self.supervised)
         self.messages = MessageWatch(rank, self.runner, self.scope)
-        self.verdict: Verdict | None = None
-        #: The program has been given the failure.
+        self.failure: ErrorReport | None = None
+        #: The program has been given the fault.
         self.was_raised = False
         #: Threads that work for BPCM itself, which closing must wait for.
         self.errands: list[threading.Thread] = []
@@ -57,34 +57,36 @@ class Health:
         self.describe_device_error: Callable[[], str] = str
         #: What the control thread does on each tick, and with what other ranks relay.
         self.on_tick: list[Callable[[], None]] = []
-        self.on_detour: Callable[[Detour], None] = lambda _: None
+        self.on_detour: Callable[[Fallback], None] = lambda _: None
 
     def error(self, is_raised: bool) -> errors.BpcmError:
         """Why the engine has failed."""
-        if not self.verdict and self.runner.state.failure.cause == Cause.PEER_FAILED:
-            self.channel.run(self.channel.member.await_verdict(VERDICT_SECONDS))
-        if not self.verdict:
-            peer = self.invitation.describe(self.runner.state.failure.peer)
-            self.report(self.own_verdict() or Verdict.of(errors.AbortedError(f"{peer} has failed")))
-        assert self.verdict
+        if not self.failure and self.runner.state.failure.cause == Cause.PEER_FAILED:
+            self.channel.run(self.channel.member.await_error(VERDICT_SECONDS))
+        if not self.failure:
+            peer = self.info.describe(self.runner.state.failure.peer)
+            self.report(
+                self.own_error() or ErrorReport.of(errors.AbortedError(f"{peer} has failed"))
+            )
+        assert self.failure
         self.was_raised |= is_raised and threading.current_thread() not in self.errands
-        return self.verdict.exception()
+        return self.failure.exception()
 
     def interrupted(self) -> None:
         pending = [
             self.position(stream, p.number).operation for stream, p in self.pending().items()
         ]
-        text = f"{self.invitation.describe(self.rank)} was interrupted"
+        text = f"{self.info.describe(self.rank)} was interrupted"
         text += f" in {pending[0]}" if pending else ""
         self.was_raised = True  # the program has caused it
-        self.report(Verdict.of(errors.AbortedError(text)))
+        self.report(ErrorReport.of(errors.AbortedError(text)))
 
     def crashed(self, where: str, error: BaseException) -> None:
         """BPCM's own code has raised, where the program cannot see it. That fails the job."""
-        if not self.verdict:
+        if not self.failure:
             log.error("%s raised", where, exc_info=error)
-            text = f"{self.invitation.describe(self.rank)} failed in {where}: {error!r}"
-            self.report(Verdict.of(errors.BpcmError(text)))
+            text = f"{self.info.describe(self.rank)} failed in {where}: {error!r}"
+            self.report(ErrorReport.of(errors.BpcmError(text)))
 
     def supervised(self, step: Callable[[], T]) -> T:
         """Run a later step of an asynchronous operation, which other ranks may be waiting for."""
@@ -112,40 +114,38 @@ class Health:
         thread.start()
         return thread
 
-    def report(self, verdict: Verdict) -> None:
-        if not self.verdict:
-            self.channel.call(lambda: self.channel.member.report(verdict))
+    def report(self, failure: ErrorReport) -> None:
+        if not self.failure:
+            self.channel.call(lambda: self.channel.member.report(failure))
 
-    def fail(self, verdict: Verdict) -> None:
+    def fail(self, failure: ErrorReport) -> None:
         self.runner.halt()
         with suppress(Exception):  # the verdict must not be lost
             self.on_halted()
-        self.verdict = self.verdict or verdict  # from here on the program may be told
+        self.failure = self.failure or failure  # from here on the program may be told
 
-    def own_verdict(self) -> Verdict | None:
-        failure, me = self.runner.state.failure, self.invitation.describe(self.rank)
-        if failure.cause == Cause.DEVICE:
+    def own_error(self) -> ErrorReport | None:
+        fault, me = self.runner.state.failure, self.info.describe(self.rank)
+        if fault.cause == Cause.DEVICE:
             text = f"the GPU of {me} failed: {self.describe_device_error()}"
-            return Verdict.of(errors.DeviceError(text))
-        if failure.cause == Cause.MEMORY:
-            return Verdict.of(errors.BpcmError(f"{me} has run out of memory"))
-        if failure.cause != Cause.MISMATCH:
+            return ErrorReport.of(errors.DeviceError(text))
+        if fault.cause == Cause.MEMORY:
+            return ErrorReport.of(errors.BpcmError(f"{me} has run out of memory"))
+        if fault.cause != Cause.MISMATCH:
             return None
-        header, streams = failure.theirs, self.runner.streams
-        stream = streams.get(failure.stream or header.stream)
+        header, streams = fault.theirs, self.runner.streams
+        stream = streams.get(fault.stream or header.stream)
         scope = self.scope(stream)
         if stream and scope.purpose is not Purpose.COLLECTIVES:
             label = scope.label_with(tag_of(header.stream, stream.context))
-            ours, theirs = describe(failure.ours) + label, describe(header.signature) + label
+            ours, theirs = describe(fault.ours) + label, describe(header.signature) + label
             what = "a message"
         else:
             ours = self.position(header.stream, header.number).operation or "something else"
             theirs, what = describe(header.signature) + scope.label, f"operation {header.number}"
         if ours == theirs:
             theirs += ", but their plans do not fit together"
-        return diagnosis.mismatch(
-            what, [(self.rank, ours), (failure.peer, theirs)], self.invitation
-        )
+        return diagnosis.mismatch(what, [(self.rank, ours), (fault.peer, theirs)], self.info)
 
     def pending(self) -> dict[int, Pending]:
         return self.messages.pending(self.leaving) | {

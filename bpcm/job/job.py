@@ -13,7 +13,7 @@ from weakref import WeakSet
 from bpcm.addresses import local_address_towards
 from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
-from bpcm.control.protocol import Card, Verdict, pack, unpack
+from bpcm.control.protocol import EndpointInfo, ErrorReport, pack, unpack
 from bpcm.control.rendezvous import Rendezvous
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
@@ -57,22 +57,20 @@ class Job:
             parts.callback(self.runner.close)
             self._channel = health.channel = Channel(health.crashed)
             parts.callback(self._leave)
-            self.invitation = health.invitation = self._channel.meet(
-                rendezvous, config, settings, health
-            )
-            self.layout = Layout(tuple(self.invitation.node_of))
+            self.info = health.info = self._channel.meet(rendezvous, config, settings, health)
+            self.layout = Layout(tuple(self.info.node_of))
             try:
                 self._open_lanes(parts)
             except (TransportError, ConfigError, OSError) as error:
                 kind = ConfigError if isinstance(error, ConfigError) else StartupError
-                problem = kind(f"{self.invitation.describe(self.rank)} cannot start: {error}")
-                health.report(Verdict.of(problem))
+                problem = kind(f"{self.info.describe(self.rank)} cannot start: {error}")
+                health.report(ErrorReport.of(problem))
                 raise problem from error
             self._parts = parts.pop_all()
         self._cancel_exit_hook = close_at_exit(self)
 
     def _open_lanes(self, parts: ExitStack) -> None:
-        job, local_ranks = self.invitation, self.layout.nodes[self.layout.node_of[self.rank]]
+        job, local_ranks = self.info, self.layout.nodes[self.layout.node_of[self.rank]]
         spans_nodes = len(self.layout.nodes) > 1
         name = self.config.job_name or os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0]).name
         request = protocol.Register(
@@ -96,8 +94,8 @@ class Job:
             )
             parts.callback(self.network.close)
             transports.append(self.network.striping.state)
-        card = self.network.card if self.network else Card(this_machine(), [])
-        ready = self._channel.run(self._channel.member.join(card, pack(given.tuned)))
+        info = self.network.info if self.network else EndpointInfo(this_machine(), [])
+        ready = self._channel.run(self._channel.member.join(info, pack(given.tuned)))
         self.topology, self.has_near_rails = given.topology, ready.has_near_rails
         self.has_one_rail = ready.most_rails == 1
         self.tuned: dict[str, protocol.Tuning] = (
@@ -127,17 +125,17 @@ class Job:
         if new := new - {self.rank}:
             self._add_lanes(self._channel.run(self._channel.member.look_up(new)))
 
-    def _add_lanes(self, cards: dict[int, Card]) -> None:
+    def _add_lanes(self, endpoints: dict[int, EndpointInfo]) -> None:
         """The control thread calls this too, so the lock is never held while waiting for that."""
         assert self.network
         try:
             with self._connecting:
-                for rank in cards.keys() - self.runner.peers.keys():
-                    lane = self.network.make_lane(rank, cards[rank])
+                for rank in endpoints.keys() - self.runner.peers.keys():
+                    lane = self.network.make_lane(rank, endpoints[rank])
                     self.runner.add_peer(lane)
                     self.network.striping.start(lane)
         except NetworkError as error:
-            self.health.report(Verdict.of(error))
+            self.health.report(ErrorReport.of(error))
             raise
         self.runner.wake()
 
@@ -159,14 +157,14 @@ class Job:
             self.require_open()
 
     def close(self, finish_work: bool = True) -> None:
-        """Raises the failure of an asynchronous operation, if the program has not been given it."""
+        """Raises the unraised of an asynchronous operation, if the program has not been given it."""
         if self.ended or not self._first_to_close.acquire(blocking=False):
             with self._stopping:
                 if self._is_running and not finish_work:  # another thread is finishing the work
                     self.health.interrupted()
             return
         self._cancel_exit_hook()
-        failure = None
+        unraised = None
         with self._parts:
             try:
                 if finish_work:
@@ -176,17 +174,17 @@ class Job:
                 if finish_work:
                     self._finish_work()
                     if self.ordering.has_failed and not self.health.was_raised:
-                        failure = self.health.error(True)
+                        unraised = self.health.error(True)
             finally:
                 self._end("the communicator is closed")
                 with self._stopping:
                     self._is_running = False
                 if self.health.is_busy() if finish_work else self.health.pending():
                     self.health.interrupted()
-                closed = Verdict.of(BpcmError("the communicator is closed"))
-                self.health.verdict = self.health.verdict or closed
-        if failure:
-            raise failure
+                closed = ErrorReport.of(BpcmError("the communicator is closed"))
+                self.health.failure = self.health.failure or closed
+        if unraised:
+            raise unraised
 
     def disown(self) -> None:
         """In a forked child."""
@@ -218,7 +216,7 @@ class Job:
             self.ordering.has_failed |= work.error is not None
         self._join_errands()
         started = time.monotonic()
-        while self.network and not self.health.verdict:
+        while self.network and not self.health.failure:
             waited, peers = time.monotonic() - started, self.network.striping.undelivered()
             if peers and waited > 0.05:
                 peers = self._channel.run(self._channel.member.still_here(peers))
@@ -228,7 +226,7 @@ class Job:
                 return
             if peers and waited > self.config.timeout:
                 raise NetworkError(
-                    f"{name_ranks(peers, self.invitation.describe)} did not take the last data of "
+                    f"{name_ranks(peers, self.info.describe)} did not take the last data of "
                     f"rank {self.rank} within {self.config.timeout:g} s"
                 )
             time.sleep(min(0.001 + waited / 4, 0.2))

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from bpcm.config import Config
 from bpcm.control.channel import this_machine
-from bpcm.control.protocol import Card, Invitation, RailCard
+from bpcm.control.protocol import EndpointInfo, JobInfo, RailEndpoint
 from bpcm.daemon import protocol
+from bpcm.daemon.broker_client import open_port
 from bpcm.daemon.client import DaemonClient
 from bpcm.daemon.routes import pair_by_name
 from bpcm.errors import ConfigError, NetworkError
-from bpcm.job.borrowing import open_port
-from bpcm_transport.link.rail import LinkRailDriver
+from bpcm_transport.ethernet.rail import EthernetRailDriver
 from bpcm_transport.network.layout import StripedLane
 from bpcm_transport.network.transport import Route, Striping
 from bpcm_transport.ucx import library, verbs
@@ -26,7 +26,7 @@ class Network:
     def __init__(
         self,
         rank: int,
-        job: Invitation,
+        job: JobInfo,
         config: Config,
         given: protocol.Registered,
         daemon: DaemonClient,
@@ -59,15 +59,15 @@ class Network:
             int.from_bytes(job.secret[:8], signed=True), rank, len(job.node_of), config.skip_zeros
         )
         try:
-            self.card = Card(this_machine(), [self.open_rail(rail) for rail in rails])
+            self.info = EndpointInfo(this_machine(), [self.open_rail(rail) for rail in rails])
         except BaseException:
             self.striping.close()
             raise
 
-    def open_rail(self, rail: protocol.RailInfo) -> RailCard:
+    def open_rail(self, rail: protocol.RailInfo) -> RailEndpoint:
         if rail.name in self._link_rails and rail.name not in self.striping.rails:
             link, port = open_port(rail.name, self.config.socket)
-            self.striping.add_rail(rail.name, LinkRailDriver(link, port, self.job.secret))
+            self.striping.add_rail(rail.name, EthernetRailDriver(link, port, self.job.secret))
         elif rail.name not in self.striping.rails:
             devices, named_node = self._verbs_devices, self.config.node is not None
             spec = RailSpec(
@@ -75,14 +75,16 @@ class Network:
             )
             self.striping.add_rail(rail.name, UcxRailDriver(spec))
         driver = self.striping.rails[rail.name]
-        return RailCard(rail.name, rail.address, driver.transport, driver.address, driver.listeners)
+        return RailEndpoint(
+            rail.name, rail.address, driver.transport, driver.address, driver.listeners
+        )
 
-    def make_lane(self, peer: int, card: Card) -> StripedLane:
+    def make_lane(self, peer: int, info: EndpointInfo) -> StripedLane:
         ours_first = self.rank < peer
-        sides = (self.card, card) if ours_first else (card, self.card)
+        sides = (self.info, info) if ours_first else (info, self.info)
         first, second = ([rail for rail in side.rails if rail.address] for side in sides)
         infos = ([protocol.RailInfo(r.name, r.address) for r in side] for side in (first, second))
-        question = protocol.FindRoutes(next(infos), next(infos), card.machine == self.card.machine)
+        question = protocol.FindRoutes(next(infos), next(infos), info.machine == self.info.machine)
         pairs = [
             (first[i], second[j]) for i, j in self._daemon.ask(question, protocol.Routes).pairs
         ]
@@ -90,8 +92,8 @@ class Network:
         by_name = pair_by_name([rail.name for rail in first], [rail.name for rail in second])
         pairs += [(first[i], second[j]) for i, j in by_name]
         ends = pairs if ours_first else [(ours, theirs) for theirs, ours in pairs]
-        us = f"{self.job.describe(self.rank)} ({_listed(self.card)})"
-        them = f"{self.job.describe(peer)} ({_listed(card)})"
+        us = f"{self.job.describe(self.rank)} ({_listed(self.info)})"
+        them = f"{self.job.describe(peer)} ({_listed(info)})"
         if not ends:
             raise NetworkError(f"no rail of {us} can reach {them}")
         if any(ours.transport != theirs.transport for ours, theirs in ends):
@@ -127,7 +129,7 @@ class Network:
     def tell_daemon(self) -> None:
         paths = self.striping.report()
         health = {}
-        for rail in self.card.rails:
+        for rail in self.info.rails:
             if own := [path for path in paths if path.rail == rail.name]:
                 rate = max(min(path.bytes_per_second or 0, 1e12) for path in own)
                 dead = all(path.dead for path in own)  # or the fault may be at the other end
@@ -168,5 +170,5 @@ class Network:
             log.warning("%s %s", self.job.describe(self.rank), text)
 
 
-def _listed(card: Card) -> str:
-    return ", ".join(f"{r.name} {r.address} by {r.transport}" for r in card.rails) or "it has none"
+def _listed(info: EndpointInfo) -> str:
+    return ", ".join(f"{r.name} {r.address} by {r.transport}" for r in info.rails) or "it has none"

@@ -41,7 +41,7 @@ def ddp_matches_gloo(settings):
     import torch.distributed as dist
 
     import bpcm.torch
-    from tests.torch_programs import Net, batches
+    from tests.torch.torch_programs import Net, batches
 
     device = own_gpu()
     dist.init_process_group("gloo")
@@ -103,7 +103,7 @@ def kernels_match_the_host():
     import torch
 
     import bpcm
-    from tests.test_kernels import CASES, any_bits, bits
+    from tests.kernels.test_kernels import CASES, any_bits, bits
 
     device = own_gpu()
     with bpcm.init(gpu_paths_from=0) as comm:
@@ -125,8 +125,8 @@ def programs_match_gloo_on_the_host():
 
     import bpcm.torch
     from bpcm import _torch_entry
-    from tests import torch_programs
-    from tests.test_backend import results_over
+    from tests.torch import torch_programs
+    from tests.torch.test_backend import results_over
 
     _torch_entry.register()  # a checkout that is not installed has no entry point
     torch.set_default_dtype(torch.float64)  # the two devices round differently
@@ -228,7 +228,7 @@ def training_on_a_gpu():
     import torch
 
     from bpcm.torch import KStepAverager
-    from tests import test_training
+    from tests.torch import test_training
 
     device = own_gpu()
     torch.backends.cudnn.deterministic = True

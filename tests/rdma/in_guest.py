@@ -16,9 +16,9 @@ import pytest
 
 import bpcm
 from bpcm.config import DEFAULT_SOCKET
+from bpcm.daemon.broker_client import open_port
 from bpcm.daemon.client import ask_daemon
 from bpcm.daemon.protocol import GetStatus
-from bpcm.job.borrowing import open_port
 from testbed.privileges import IPC_LOCK, drop_capability
 from testbed.ranks import ROOT, Ranks, run
 from tests.support import (
@@ -148,7 +148,7 @@ def test_small_messages_take_the_rail_with_less_delay():
 
 def gpu_memory():
     from bpcm_transport.ucx.rail import UcxRailDriver
-    from tests import fake_gpu
+    from tests.cuda import fake_gpu
 
     gpu = fake_gpu.install(reachable=True)
     UcxRailDriver.reaches_devices = True

@@ -22,7 +22,7 @@ PORTABLE = {
 def compile_what_the_guest_needs():
     import numpy as np
 
-    from tests import fake_gpu
+    from tests.cuda import fake_gpu
 
     gpu = fake_gpu.install()
     with bpcm.init() as comm:

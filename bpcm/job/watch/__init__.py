@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from bpcm.config import Config
-from bpcm.control.protocol import Card
+from bpcm.control.protocol import EndpointInfo
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
 from bpcm.job.health import Health
@@ -30,7 +30,7 @@ class Watch:
         self._attachment = Attachment(health, network, daemon, config, who)
         self._accepting: asyncio.Task[None] | None = None
 
-    async def start(self, add_lanes: Callable[[dict[int, Card]], None]) -> None:
+    async def start(self, add_lanes: Callable[[dict[int, EndpointInfo]], None]) -> None:
         await self._attachment.start()
         self._health.on_tick = [self._attachment.tick]
         if self._network:

@@ -6,14 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bpcm.control.member import Member
-from bpcm.control.protocol import Card
+from bpcm.control.protocol import EndpointInfo
 from bpcm.errors import BpcmError
 from bpcm_transport.network.transport import Striping
 
 
 class Callers:
     def __init__(
-        self, striping: Striping, member: Member, add_lanes: Callable[[dict[int, Card]], None]
+        self,
+        striping: Striping,
+        member: Member,
+        add_lanes: Callable[[dict[int, EndpointInfo]], None],
     ) -> None:
         self._striping, self._member, self._add_lanes = striping, member, add_lanes
         self._wanted: set[int] = set()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from bpcm.addresses import local_address_towards
-from bpcm.control.protocol import Detour, RailCard
+from bpcm.control.protocol import Fallback, RailEndpoint
 from bpcm.daemon.rails import management_rail
 from bpcm.errors import BpcmError
 from bpcm.job.network import Network
@@ -25,7 +25,7 @@ log = logging.getLogger("bpcm")
 
 class Detours:
     def __init__(
-        self, network: Network, send: Callable[[Detour], None], connect: Callable[[int], None]
+        self, network: Network, send: Callable[[Fallback], None], connect: Callable[[int], None]
     ) -> None:
         self._connect = connect
         self._network, self._striping, self._send = network, network.striping, send
@@ -47,15 +47,15 @@ class Detours:
                 del self._asked[peer]
             elif answered_at < silent_since and now - asked_at > SILENCE:
                 self._asked[peer] = now, 0
-                self._send(Detour(self._network.rank, peer, "ask"))
+                self._send(Fallback(self._network.rank, peer, "ask"))
 
-    def on_detour(self, message: Detour) -> None:
+    def on_detour(self, message: Fallback) -> None:
         peer = message.source
         if peer not in self._striping.lanes:
             self._connect(peer)  # it asks again if that does not help
             return
         if message.step == "ask":
-            self._send(Detour(self._network.rank, peer, "here"))
+            self._send(Fallback(self._network.rank, peer, "here"))
         elif message.step == "here" and peer in self._asked:
             self._asked[peer] = self._asked[peer][0], time.monotonic_ns()
         elif (
@@ -73,18 +73,18 @@ class Detours:
         self._network.wake()
         self._offer(peer)
 
-    def _offer(self, peer: int) -> RailCard | None:
+    def _offer(self, peer: int) -> RailEndpoint | None:
         """The management network is listened on only from the moment that it is needed."""
         network = self._network
         if not network.config.management_fallback:
             return None
         try:
             [rail, *_] = management_rail(local_address_towards(network.job.coordinator_host))
-            card = network.open_rail(rail)
+            info = network.open_rail(rail)
         except (BpcmError, TransportError, ValueError) as error:
             log.warning("%s cannot fall back on the management network: %s", self._me, error)
             return None
         if peer not in self._offered:
             self._offered.add(peer)
-            self._send(Detour(network.rank, peer, "offer", card))
-        return card
+            self._send(Fallback(network.rank, peer, "offer", info))
+        return info

@@ -26,7 +26,7 @@ def report_of(health: Health, network: Network | None, meter: Meter, policy: Pol
         rails[name] = RailUse(
             rail.transport,
             rail.state.sent_bytes,
-            0 if health.verdict else meter.bytes_per_second(name),
+            0 if health.failure else meter.bytes_per_second(name),
             policy.limits.get(name),
             sum(path.up for path in own),
             sum(path.dead for path in own),
@@ -37,8 +37,8 @@ def report_of(health: Health, network: Network | None, meter: Meter, policy: Pol
         operation,
         member.stalled_for(stream) if pending else 0,
         meter.waiting,
-        [] if health.verdict else list(islice(_lagging(health), 16)),
-        health.verdict.text[:2048] if health.verdict else None,
+        [] if health.failure else list(islice(_lagging(health), 16)),
+        health.failure.text[:2048] if health.failure else None,
         rails,
         policy.cores,
     )
@@ -46,7 +46,7 @@ def report_of(health: Health, network: Network | None, meter: Meter, policy: Pol
 
 def _lagging(health: Health) -> Iterator[Lag]:
     """By the findings that still hold: this rank waits in the operation, or has yet to call it."""
-    job, pending = health.invitation, health.pending()
+    job, pending = health.info, health.pending()
     for found in health.channel.member.findings.values():
         absent, silent = found.absent, found.silent
         if health.position(found.stream, found.number).called <= found.number:

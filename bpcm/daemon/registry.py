@@ -1,0 +1,115 @@
+"""The ranks that are attached to the daemon, and asking them how they are."""
+
+import asyncio
+import functools
+import itertools
+import pwd
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from bpcm.daemon import protocol
+from bpcm.daemon.admission import Client
+from bpcm.daemon.reports import JobStatus, RankStatus
+
+ANSWER_SECONDS = 1.0
+#: A rank that is stopped reports nothing, not even that it has gone idle.
+STALE_SECONDS = 0.7
+_IDLE = protocol.Usage({}, 0, 0)
+
+
+@functools.lru_cache(1024)
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+@dataclass(eq=False)
+class Rank:
+    client: Client
+    about: protocol.Attach
+    weight: float
+    policy: protocol.Policy = field(default_factory=protocol.Policy)
+    reported: protocol.Usage = field(default_factory=lambda: _IDLE)
+    reported_at: float = 0
+    answers: dict[int, asyncio.Future[protocol.Answer]] = field(default_factory=dict)
+
+    @property
+    def job(self) -> tuple[int, str]:
+        """With its owner, so that nobody can pose as part of another user's job."""
+        return self.client.uid, self.about.job
+
+    @property
+    def usage(self) -> protocol.Usage:
+        return self.reported if time.monotonic() < self.reported_at + STALE_SECONDS else _IDLE
+
+    def adopt(self, policy: protocol.Policy) -> None:
+        if policy != self.policy and self.client.send(policy):
+            self.policy = policy
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.ranks: dict[Client, Rank] = {}
+        #: Set when a rank has come, gone or reported.
+        self.news = asyncio.Event()
+        self._numbers = itertools.count()
+
+    def handle(
+        self, request: protocol.Attach | protocol.Usage | protocol.Answer, client: Client
+    ) -> protocol.Reply | None:
+        rank = self.ranks.get(client)
+        match request:
+            case protocol.Attach():
+                self.ranks[client] = Rank(client, request, request.weight)
+                self.news.set()
+                return protocol.Policy()
+            case protocol.Usage() if rank:
+                rank.reported, rank.reported_at = request, time.monotonic()
+                self.news.set()
+            case protocol.Answer(number) if rank:
+                if (answer := rank.answers.pop(number, None)) and not answer.done():
+                    answer.set_result(request)
+            case _:
+                return protocol.Refused("this connection is not attached", try_again=True)
+        return None
+
+    def forget(self, client: Client) -> None:
+        if self.ranks.pop(client, None):
+            self.news.set()
+
+    async def status(
+        self, ranks: Iterable[Rank], ask: Callable[[int, Rank], protocol.Ask]
+    ) -> list[JobStatus]:
+        number, answers = next(self._numbers), {}
+        for rank in list(ranks):
+            answers[rank] = rank.answers[number] = asyncio.get_running_loop().create_future()
+            rank.client.send(ask(number, rank))
+        if answers:
+            await asyncio.wait(answers.values(), timeout=ANSWER_SECONDS)
+        jobs: defaultdict[tuple[int, str], list[Rank]] = defaultdict(list)
+        for rank in sorted(answers, key=lambda rank: rank.about.rank):
+            rank.answers.pop(number, None)
+            if rank.client in self.ranks:
+                jobs[rank.job].append(rank)
+        return [
+            JobStatus(
+                job,
+                members[0].about.name,
+                user_name(uid),
+                members[0].about.size,
+                members[0].weight,
+                [_status_of(rank, answers[rank]) for rank in members],
+            )
+            for (uid, job), members in sorted(jobs.items())
+        ]
+
+
+def _status_of(rank: Rank, answer: asyncio.Future[protocol.Answer]) -> RankStatus:
+    if not answer.done():
+        return RankStatus(rank.about.rank, rank.client.pid, None)
+    said = answer.result()
+    return RankStatus(rank.about.rank, rank.client.pid, said.report, said.timeline)

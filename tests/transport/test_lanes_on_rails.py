@@ -1,0 +1,159 @@
+"""Two ranks' lanes in one process, on real rails: a first contact, and a heap that runs out."""
+
+import ctypes
+import functools
+import os
+import random
+import time
+
+import pytest
+
+from bpcm.config import Config
+from bpcm_transport.ethernet import ports
+from bpcm_transport.ethernet.layout import Channel, Incoming, Outgoing
+from bpcm_transport.ethernet.rail import EthernetRailDriver
+from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT
+from bpcm_transport.network.transport import Route, Striping
+from bpcm_transport.ucx.messages import LANDING_BYTES
+from bpcm_transport.ucx.rail import RailSpec, UcxRailDriver
+from testbed.ranks import run
+from tests.simulation.libc import interpose
+from tests.support import eventually
+
+WORD = ctypes.c_int64
+JOB, SECRET = 7, b"secret"
+
+
+def function_of(words):
+    return ctypes.CFUNCTYPE(*[WORD] * (1 + words))
+
+
+def call(address, *words):
+    return function_of(len(words))(address)(*words)
+
+
+def address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class Heap:
+    """The `malloc` of compiled code that is loaded afterwards, so the process must be fresh."""
+
+    def __init__(self, refuses_each_size_once):
+        self.sizes, real = [], address_of(ctypes.CDLL(None).malloc)
+
+        @function_of(1)
+        def malloc(nbytes):
+            refuses = refuses_each_size_once and nbytes not in self.sizes
+            self.sizes.append(nbytes)
+            return 0 if refuses else call(real, nbytes)
+
+        self._malloc = malloc
+        interpose({"malloc": address_of(malloc)})
+
+
+class End:
+    def __init__(self, rank, driver):
+        self.driver, self.received = driver, bytearray()
+        self.striping = Striping(JOB, rank, 3, skips_zeros=False)
+        self.striping.add_rail("rail", driver)
+
+        @function_of(5)
+        def deliver(receiver, header, payload, nbytes, loan):
+            self.received += ctypes.string_at(payload, nbytes)
+            return 1
+
+        self._deliver = deliver
+
+    def connect(self, other):
+        route = Route("rail", other.driver.address)
+        self.lane = self.striping.make_lane(other.striping.state.rank, [route])
+        self.lane.deliver = address_of(self._deliver)
+        self.striping.start(self.lane)
+
+
+def poll_until(condition, *ends):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        for end in ends:
+            call(end.striping.state.poll, end.striping.state.address, 0)
+
+
+def check_transfer(sender, receiver, nbytes):
+    """The message must fit one fragment."""
+    data, lane = random.Random(nbytes).randbytes(nbytes), sender.lane
+    header, payload = (ctypes.create_string_buffer(each) for each in (HEADER_BYTES, data))
+    message = lane.address, ctypes.addressof(header), ctypes.addressof(payload), nbytes
+    poll_until(lambda: call(lane.send, *message) != FULL, sender, receiver)
+    poll_until(lambda: lane.released == lane.sent, sender, receiver)
+    assert receiver.received == data
+
+
+@pytest.fixture
+def cable(cluster):
+    """A host in which the interfaces `left` and `right` are joined."""
+    host = cluster(1, []).hosts[0]
+    host.ip("link add left up type veth peer name right", "link set right up")
+    eventually(lambda: host.run("ip", "link", "show", "type", "veth").count("state UP") == 3)
+    return [host]
+
+
+def on_link(rank, interface, secret=SECRET):
+    link, port = ports.new_socket(), 100 + rank
+    ports.bind(link, interface, port)
+    return End(rank, EthernetRailDriver(link, port, secret))
+
+
+def first_contact():
+    heap, callee = Heap(refuses_each_size_once=False), on_link(0, "left")
+    caller, stranger = on_link(1, "right"), on_link(2, "right", b"another job's")
+    doorbell = functools.partial(os.eventfd_read, callee.striping.state.callers_doorbell)
+
+    stranger.connect(callee)
+    poll_until(lambda: callee.driver.state.dropped > 10, stranger, callee)
+    assert callee.striping.callers() == []
+    with pytest.raises(BlockingIOError):
+        doorbell()
+
+    caller.connect(callee)
+    poll_until(lambda: caller.driver.state.unconfirmed > 3, caller)  # several probes
+    allocations = len(heap.sizes)
+    poll_until(callee.striping.callers, callee)
+    assert (callee.striping.callers(), doorbell()) == ([1], 1)
+    assert len(heap.sizes) == allocations
+
+    callee.connect(caller)
+    check_transfer(caller, callee, 5000)
+    assert callee.striping.callers() == []
+
+
+def test_a_link_layer_rail_tells_of_a_caller_that_knows_the_secret(cable):
+    run(first_contact, cable, fresh=True)
+
+
+def short_of_memory(transport, nbytes):
+    heap = Heap(refuses_each_size_once=True)
+    if transport == "link":
+        sender, receiver = on_link(0, "left"), on_link(1, "right")
+    else:
+        spec = RailSpec("lo", Config().ports, None, False, False)
+        sender, receiver = (End(rank, UcxRailDriver(spec)) for rank in range(2))
+        sender.driver.state.fetch_from = nbytes  # as on an RDMA rail
+    sender.connect(receiver)
+    receiver.connect(sender)
+    check_transfer(sender, receiver, nbytes)
+    return sorted({size for size in heap.sizes if heap.sizes.count(size) > 1})
+
+
+def test_a_link_layer_rail_tries_again_what_it_had_no_memory_for(cable):
+    [retried] = run(short_of_memory, cable, "link", 5000, fresh=True)
+    packet = FRAGMENT_HEAD_BYTES + 5000
+    assert {5000, Outgoing.SIZE + packet, Incoming.SIZE + GRAIN + packet} <= set(retried)
+    assert retried[-1] > Channel.SIZE + packet  # a channel, with its window of frames
+
+
+def test_a_payload_that_ucx_has_no_memory_to_fetch_is_sent_again():
+    [retried] = run(short_of_memory, 1, "ucx", 40_000, fresh=True)
+    assert retried == [LANDING_BYTES + GRAIN + LARGEST_FRAGMENT]

@@ -1,0 +1,128 @@
+"""Frames as they are on the wire: their header, their checksum, and the call that sends them."""
+
+import numpy as np
+
+from bpcm_transport.ethernet.layout import STAGE_BYTES, Channel, EthernetRail
+from bpcm_transport.ethernet.ports import ETHERTYPE
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import I32, WORD, external, move_bytes, stack_words
+from bpcm_transport.native.structs import Struct, items, size_of, view, words
+
+VERSION = 1
+#: The frame's type and that, as the upper half of the second word.
+TYPE_AND_VERSION = ETHERTYPE >> 8 | (ETHERTYPE & 0xFF) << 8 | VERSION << 24
+LOW, SHORT, BYTE = 0xFFFFFFFF, 0xFFFF, 0xFF
+_MSG_DONTWAIT = 0x40
+
+_sendmmsg = external("sendmmsg", I32)
+
+
+class Header(Struct):
+    """Each name lists the word's fields, from its lowest bits up."""
+
+    target_mac_source_mac: int
+    source_mac_type_version: int
+    checksum: int  # of all that follows
+    target_source: int
+    number_ack: int
+    order_echo: int
+    epoch_echo_credit_largest: int
+    message_length_head_kind: int
+    offset_total: int
+
+
+FRAME_HEADER_BYTES = Header.SIZE
+CHECKED_FROM = 3 * WORD
+
+
+class Vector(Struct):
+    """struct iovec"""
+
+    start: int
+    nbytes: int
+
+
+class Envelope(Struct):
+    """struct mmsghdr"""
+
+    name: int
+    name_bytes: int
+    vectors: int
+    vector_count: int
+    control: int
+    control_bytes: int
+    flags: int
+    sent: int
+
+
+@compiled
+def stage(channel: Channel, index: int, kind: int, length: int) -> Header:
+    """Begin the batch's frame `index`, whose body will have this length."""
+    rail = channel.rail
+    header = view(Header, rail.stages + index * STAGE_BYTES)
+    header.target_mac_source_mac = channel.mac | rail.mac << 48
+    header.source_mac_type_version = rail.mac >> 16 | TYPE_AND_VERSION << 32
+    header.target_source = channel.port | rail.port << 32
+    header.number_ack = channel.expected << 32
+    header.order_echo = (channel.order + index + 1) & LOW | channel.their_order << 32
+    credit = max(rail.slots * 7 // 8 // max(rail.senders, rail.earlier_senders, 1), 2)
+    header.epoch_echo_credit_largest = (
+        channel.epoch & SHORT
+        | channel.their_epoch << 16
+        | credit << 32
+        | channel.their_largest << 48
+    )
+    header.message_length_head_kind, header.offset_total = length << 32 | kind << 56, 0
+    return header
+
+
+@compiled
+def seal(rail: EthernetRail, index: int, staged: int, rest: int, rest_bytes: int) -> None:
+    """Its body is `staged` bytes, in whole words, that follow its header; and then the rest."""
+    header, staged = view(Header, rail.stages + index * STAGE_BYTES), size_of(Header) + staged
+    total = _sum(rail, header.address + CHECKED_FROM, staged - CHECKED_FROM, CHECKED_FROM)
+    header.checksum = np.int64(total + _sum(rail, rest, rest_bytes, staged))  # type: ignore[assignment]
+    vectors = items(Vector, rail.vectors + 2 * index * size_of(Vector))
+    vectors[0].start, vectors[0].nbytes = header.address, staged
+    vectors[1].start, vectors[1].nbytes = rest, rest_bytes
+    envelope = items(Envelope, rail.headers)[index]
+    envelope.vectors, envelope.vector_count = vectors.address, 2
+
+
+@compiled
+def send_batch(channel: Channel, count: int) -> int:
+    """How many the interface has taken."""
+    sent = max(_sendmmsg(channel.rail.socket, channel.rail.headers, count, _MSG_DONTWAIT), 0)
+    channel.order += sent
+    return sent
+
+
+@compiled
+def checksum(rail: EthernetRail, frame: int, nbytes: int) -> int:
+    return np.int64(_sum(rail, frame + CHECKED_FROM, nbytes - CHECKED_FROM, CHECKED_FROM))  # type: ignore[return-value]
+
+
+@compiled
+def widened(number: int, near: int) -> int:
+    """The number with these low 32 bits that is closest to another."""
+    return near + ((number & LOW) - near + 2**31 & LOW) - 2**31
+
+
+@compiled
+def _sum(rail: EthernetRail, start: int, nbytes: int, offset: int) -> np.uint64:
+    """UMAC's NH, which vectorises. Each word has the key of its place in the frame."""
+    data, keys, total = words(start), words(rail.keys.address + offset), np.uint64(0)
+    for index in range(nbytes // WORD):
+        total += _mixed(data[index], keys[index])
+    if nbytes % WORD:
+        last = words(stack_words())
+        last[0] = 0
+        move_bytes(last.address, start + nbytes - nbytes % WORD, nbytes % WORD)
+        total += _mixed(last[0], keys[nbytes // WORD])
+    return total
+
+
+@compiled
+def _mixed(word: int, key: int) -> np.uint64:
+    keyed = np.uint64(word) ^ np.uint64(key)
+    return (keyed & np.uint64(LOW)) * (keyed >> np.uint64(32)) + np.uint64(word)

@@ -1,0 +1,101 @@
+"""Makes a rail of a bound packet socket: its ring, its keys and its callbacks."""
+
+import hashlib
+import mmap
+import socket
+import struct
+
+import numpy as np
+
+from bpcm_transport.ethernet import callbacks, ports
+from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, Envelope, Vector
+from bpcm_transport.ethernet.layout import (
+    BATCH,
+    BUCKETS,
+    LARGEST_FRAME,
+    SMALLEST_FRAME,
+    STAGE_BYTES,
+    EthernetRail,
+)
+from bpcm_transport.lane import GRAIN, TransportError
+from bpcm_transport.native.jit import callback, entry_point
+from bpcm_transport.native.primitives import WORD
+from bpcm_transport.native.structs import Array
+from bpcm_transport.network.layout import LARGEST_FRAGMENT
+
+BLOCK_BYTES, BLOCKS = 128 * 1024, 16
+_SOL_PACKET, _RX_RING, _VERSION, _RESERVE, _TPACKET_V2 = 263, 5, 10, 12, 1
+#: Where the kernel puts a frame in its slot, and where a frame's body is aligned.
+_USUAL_START, _START = 66, 3 * GRAIN - FRAME_HEADER_BYTES
+_ETHERNET_BYTES = 14
+
+
+class EthernetRailDriver:
+    transport, reaches_devices = "link", False
+
+    def __init__(self, link: socket.socket, port: int, secret: bytes) -> None:
+        """It takes the socket over. Only those who know the secret can make a valid checksum."""
+        self._socket, interface = link, link.getsockname()[0]
+        mac = int.from_bytes(ports.mac_of(link, interface) or b"", "little")
+        largest = min(ports.mtu_of(link, interface) + _ETHERNET_BYTES, LARGEST_FRAME)
+        if largest < SMALLEST_FRAME:
+            link.close()
+            raise TransportError(
+                f"a link-layer rail needs an MTU of {SMALLEST_FRAME - _ETHERNET_BYTES}"
+            )
+        slot_bytes = -(-(_START + largest) // GRAIN) * GRAIN
+        slots = BLOCK_BYTES // slot_bytes * BLOCKS
+        link.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V2)
+        link.setsockopt(_SOL_PACKET, _RESERVE, _START - _USUAL_START)
+        link.setsockopt(
+            _SOL_PACKET, _RX_RING, struct.pack("4I", BLOCK_BYTES, BLOCKS, slot_bytes, slots)
+        )
+        self._ring = mmap.mmap(link.fileno(), BLOCK_BYTES * BLOCKS)
+        self._ring.madvise(mmap.MADV_DONTFORK)
+        self.address = struct.pack("3q", mac, port, largest)
+        self.descriptors = {link.fileno()}
+        self.listeners: list[tuple[str, int]] = []
+        self.state = new_state(secret, mac, port, largest)
+        self.state.socket = link.fileno()
+        self.state.ring = np.frombuffer(self._ring, np.uint8).ctypes.data
+        self.state.slots, self.state.slots_in_block = slots, slots // BLOCKS
+        self.state.slot_bytes, self.state.block_bytes = slot_bytes, BLOCK_BYTES
+        self._free_channels = entry_point(callbacks.free_channels)
+
+    def register(self, address: int, nbytes: int) -> None:
+        raise TransportError("a link-layer rail cannot reach GPU memory")
+
+    land_on_device = register
+
+    def close(self) -> None:
+        self._free_channels(self.state.address)
+        self._ring.close()
+        self._socket.close()
+
+
+def new_state(secret: bytes, mac: int, port: int, largest_frame: int) -> EthernetRail:
+    words = LARGEST_FRAME // WORD + 1
+    keys = np.frombuffer(hashlib.shake_128(b"link" + secret).digest(words * WORD), np.int64).copy()
+    functions = (
+        callbacks.connect,
+        callbacks.disconnect,
+        callbacks.send,
+        callbacks.poll,
+        callbacks.arm,
+    )
+    return EthernetRail.new(
+        **{function.__name__: callback(function) for function in functions},
+        sends_again=True,
+        copies=True,
+        largest_fragment=LARGEST_FRAGMENT,
+        socket=-1,
+        mac=mac,
+        port=port,
+        largest_frame=largest_frame,
+        keys=Array.over(int, keys),
+        channels=Array.new(int, BUCKETS),
+        headers=Array.new(Envelope, BATCH),
+        vectors=Array.new(Vector, 2 * BATCH),
+        stages=Array.new(int, BATCH * STAGE_BYTES // WORD),
+        zeros=Array.new(int, words),
+    )

@@ -1,0 +1,193 @@
+"""Checks each frame, puts messages together, and hands them on in order. It trusts no field."""
+
+from bpcm_transport.ethernet.frames import (
+    BYTE,
+    FRAME_HEADER_BYTES,
+    LOW,
+    SHORT,
+    TYPE_AND_VERSION,
+    Header,
+    checksum,
+    widened,
+)
+from bpcm_transport.ethernet.layout import (
+    BUCKETS,
+    FIRST_NUMBER,
+    LARGEST_FRAME,
+    WINDOW,
+    Channel,
+    EthernetRail,
+    Incoming,
+    Kind,
+)
+from bpcm_transport.ethernet.recovery import ACK_DELAY, adjust_window, note_acknowledged, note_gaps
+from bpcm_transport.lane import GRAIN
+from bpcm_transport.native.jit import compiled
+from bpcm_transport.native.primitives import WORD, invoke, move_bytes, zero_bytes
+from bpcm_transport.native.structs import size_of, view
+from bpcm_transport.native.system import MILLISECOND, free, malloc
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, UNCONNECTED
+
+ACK_EVERY = 32
+#: Those who have sent data in such a period share the ring.
+CREDIT_PERIOD = 20 * MILLISECOND
+
+
+@compiled
+def receive(rail: EthernetRail, frame: int, nbytes: int, time: int) -> Channel:
+    """The channel that it was for; null if it was dropped."""
+    header, nobody = view(Header, frame), view(Channel, 0)
+    if nbytes < FRAME_HEADER_BYTES or header.source_mac_type_version >> 32 != TYPE_AND_VERSION:
+        return nobody
+    length = header.message_length_head_kind >> 32 & SHORT
+    if FRAME_HEADER_BYTES + length > min(nbytes, LARGEST_FRAME):
+        return nobody
+    if header.target_source & LOW != rail.port:
+        return nobody
+    if checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
+        return nobody
+
+    epoch, kind = header.epoch_echo_credit_largest & SHORT, header.message_length_head_kind >> 56
+    channel = channel_to(rail, header.target_source >> 32 & LOW)
+    if not channel:
+        if kind in (Kind.DATA, Kind.LAST_DATA):
+            _announce_caller(rail, header, length)
+        return nobody
+    if (epoch - channel.their_epoch) & SHORT > SHORT // 2:
+        return nobody
+    if epoch != channel.their_epoch:
+        start_receiving(channel, epoch)
+    channel.their_order = max(channel.their_order, widened(header.order_echo, channel.their_order))
+    channel.their_largest = max(channel.their_largest, FRAME_HEADER_BYTES + length)
+    channel.timeouts = channel.blocked_until = 0
+    if header.epoch_echo_credit_largest >> 16 & SHORT == channel.epoch & SHORT:
+        _take_news(channel, header, length if kind == Kind.ACK else -1, time)
+    if kind == Kind.PROBE:
+        _owe_ack(channel, time, True)
+    elif kind != Kind.ACK and not _take_data(channel, header, length, kind == Kind.LAST_DATA, time):
+        return nobody
+    return channel
+
+
+@compiled
+def channel_to(rail: EthernetRail, port: int) -> Channel:
+    channel = view(Channel, rail.channels[port % BUCKETS])
+    while channel and channel.port != port:
+        channel = channel.next_in_bucket
+    return channel
+
+
+@compiled
+def start_receiving(channel: Channel, epoch: int) -> None:
+    for place in range(WINDOW):
+        free(channel.incoming[place])
+    zero_bytes(channel.incoming.address, WINDOW * WORD)
+    zero_bytes(channel.arrived.address, WINDOW * WORD)
+    channel.their_epoch, channel.their_largest = epoch, 0
+    channel.expected = channel.highest = channel.delivered = channel.their_order = FIRST_NUMBER
+
+
+@compiled
+def _announce_caller(rail: EthernetRail, header: Header, length: int) -> None:
+    """Show the lane the head of a packet from a port without a channel, as that names the sender.
+
+    Nothing is kept or acknowledged. The peer sends the frame again once there is a channel.
+    """
+    head_bytes = header.message_length_head_kind >> 48 & BYTE
+    if header.offset_total & LOW == 0 and head_bytes <= length:
+        head = header.address + FRAME_HEADER_BYTES
+        invoke(rail.arrive, rail.network, head, head_bytes, 0, UNCONNECTED, 0)
+
+
+@compiled
+def _take_news(channel: Channel, header: Header, bitmap_bytes: int, time: int) -> None:
+    """Of the frames that we have sent."""
+    fields = header.epoch_echo_credit_largest
+    below = widened(header.number_ack >> 32, channel.acknowledged)
+    if below > channel.numbered:
+        return
+    channel.credit = max(fields >> 32 & SHORT, 1)
+    largest = min(fields >> 48 & SHORT, channel.largest_frame)
+    if largest > channel.frame_bytes:
+        channel.window = max(channel.window * channel.frame_bytes // largest, 2)
+        channel.frame_bytes = largest
+    note_acknowledged(channel, below, time)
+    if bitmap_bytes >= 0:
+        echo = widened(header.order_echo >> 32, channel.order)
+        bits = header.address + FRAME_HEADER_BYTES
+        note_gaps(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
+    adjust_window(channel)
+
+
+@compiled
+def _take_data(channel: Channel, header: Header, length: int, is_last: bool, time: int) -> bool:
+    number = widened(header.number_ack, channel.expected)
+    if not 0 <= number - channel.expected < WINDOW or channel.arrived[number % WINDOW]:
+        _owe_ack(channel, time, True)
+        return True
+    if not _place(channel, header, length):
+        return False
+    channel.arrived[number % WINDOW], channel.highest = True, max(channel.highest, number + 1)
+    while channel.arrived[channel.expected % WINDOW]:
+        channel.arrived[channel.expected % WINDOW] = False
+        channel.expected += 1
+    channel.unacknowledged += 1
+    has_gap = channel.highest > channel.expected
+    at_once = has_gap or is_last or channel.unacknowledged >= ACK_EVERY
+    _owe_ack(channel, time if at_once else time + ACK_DELAY, has_gap)
+
+    rail, period = channel.rail, time // CREDIT_PERIOD
+    if rail.period != period:
+        rail.earlier_senders = rail.senders if rail.period == period - 1 else 0
+        rail.period, rail.senders = period, 0
+    rail.senders += channel.counted_in != period
+    channel.counted_in = period
+    return True
+
+
+@compiled
+def _place(channel: Channel, header: Header, length: int) -> bool:
+    number = widened(header.message_length_head_kind, channel.delivered)
+    head_bytes = header.message_length_head_kind >> 48 & BYTE
+    body = header.address + FRAME_HEADER_BYTES
+    offset, total = header.offset_total & LOW, header.offset_total >> 32 & LOW
+    if not (0 <= number - channel.delivered < WINDOW and length > 0 and offset + length <= total):
+        return False
+    if head_bytes > FRAGMENT_HEAD_BYTES or not 0 <= total - head_bytes <= LARGEST_FRAGMENT:
+        return False
+    message = view(Incoming, channel.incoming[number % WINDOW])
+    if not message and number == channel.delivered and length == total:
+        _deliver(channel, body, head_bytes, total)
+    else:
+        if not message:
+            message = view(Incoming, malloc(size_of(Incoming) + GRAIN + total))
+            if not message:  # The frame is not acknowledged, so the peer sends it again.
+                return False
+            message.start = message.address + size_of(Incoming)
+            message.start += -(message.start + head_bytes) % GRAIN
+            message.head_bytes, message.nbytes, message.missing = head_bytes, total, total
+            channel.incoming[number % WINDOW] = message.address
+        if total != message.nbytes or length > message.missing:
+            return False
+        move_bytes(message.start + offset, body, length)
+        message.missing -= length
+    while True:
+        message = view(Incoming, channel.incoming[channel.delivered % WINDOW])
+        if not message or message.missing:
+            return True
+        channel.incoming[channel.delivered % WINDOW] = 0
+        _deliver(channel, message.start, message.head_bytes, message.nbytes)
+        free(message.address)
+
+
+@compiled
+def _deliver(channel: Channel, start: int, head_bytes: int, nbytes: int) -> None:
+    rail = channel.rail
+    channel.delivered += 1
+    invoke(rail.arrive, rail.network, start, head_bytes, start + head_bytes, nbytes - head_bytes, 0)
+
+
+@compiled
+def _owe_ack(channel: Channel, due: int, needs_own_frame: bool) -> None:
+    channel.ack_at = min(channel.ack_at or due, due)
+    channel.needs_own_ack |= needs_own_frame
