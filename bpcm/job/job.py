@@ -157,7 +157,7 @@ class Job:
             self.require_open()
 
     def close(self, finish_work: bool = True) -> None:
-        """Raises the unraised of an asynchronous operation, if the program has not been given it."""
+        """Raises the failure of an asynchronous operation, if the program has not been given it."""
         if self.ended or not self._first_to_close.acquire(blocking=False):
             with self._stopping:
                 if self._is_running and not finish_work:  # another thread is finishing the work
