@@ -1,9 +1,13 @@
-"""Host names and addresses, for the control sockets."""
+"""Resolves host names, and parses and formats IP addresses."""
 
+import functools
 import ipaddress
 import socket
 
 from bpcm.errors import StartupError
+
+#: Parses an address such as "10.0.1.2/24". Parsing is slow, and each peer repeats the same ones.
+parse_cidr = functools.lru_cache(1024)(ipaddress.ip_interface)
 
 
 def resolve(host: str) -> str:
@@ -20,14 +24,13 @@ def endpoint(address: str, port: int | str) -> str:
 
 def local_address_towards(host: str) -> str:
     address = resolve(host)
-    with socket.socket(
-        socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
-    ) as s:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
         try:
-            s.connect((address, 9))  # only consults the routing table
+            sock.connect((address, 9))  # UDP sends nothing here; this only looks up a route
         except OSError as error:
             raise StartupError(f"there is no route to {host}: {error.strerror}") from None
-        return str(s.getsockname()[0])
+        return str(sock.getsockname()[0])
 
 
 def listening_address(host: str) -> str:

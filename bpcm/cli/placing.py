@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from bpcm.config import load_config
-from bpcm.daemon.rails import spare_rails
+from bpcm.daemon.rails import Interfaces
 from bpcm.topology.machine import Device, Machine
 from bpcm.topology.placement import Place, best_ring, places, visible_gpus
 
@@ -29,5 +29,7 @@ def placement(
 
 
 def places_here(machine: Machine, ring: list[Device]) -> list[Place]:
-    rails = load_config().rails or [rail.name for rail in spare_rails("")] if ring else []
+    if not ring:
+        return []
+    rails = load_config().rails or [rail.name for rail in Interfaces().spare_rails()]
     return places(machine, ring, rails, os.sched_getaffinity(0))

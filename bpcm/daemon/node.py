@@ -14,7 +14,7 @@ from bpcm.daemon import protocol
 from bpcm.daemon.admission import Client, Gate
 from bpcm.daemon.broker import lend
 from bpcm.daemon.cluster import Cluster
-from bpcm.daemon.rails import link_rails
+from bpcm.daemon.rails import Interfaces, require_interfaces
 from bpcm.daemon.registry import Roster
 from bpcm.daemon.reports import NodeStatus
 from bpcm.daemon.service import NodeService
@@ -54,8 +54,10 @@ class Node:
     async def _lend(self, request: protocol.LendPort, uid: int) -> protocol.Reply:
         config = self.service.config
         try:
-            # Only the operator's own choice counts here, never the job's.
-            if request.rail not in link_rails(config.rails or (), config.link_rails):
+            # Only the daemon's config counts. Otherwise a job could get raw access to any NIC.
+            require_interfaces([*(config.rails or ()), *config.link_rails])
+            allowed = Interfaces().ethernet_rails(config.rails or (), config.link_rails)
+            if request.rail not in allowed:
                 raise ConfigError(f"{request.rail} is not one of the daemon's link-layer rails")
             await asyncio.to_thread(lend, request, uid)
         except ConfigError as error:

@@ -1,18 +1,17 @@
-"""What a job needs to know of its node. Where no daemon runs, a rank finds it out itself."""
+"""Tells a job its rails, routes and earlier tuning. Without a daemon, each rank runs this code."""
 
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from bpcm.config import Config
-from bpcm.daemon import protocol, rails
+from bpcm.daemon import protocol
 from bpcm.daemon.history import History, default_path
+from bpcm.daemon.rails import Interfaces, require_interfaces
 from bpcm.daemon.reports import RailStatus
 from bpcm.daemon.routes import pair_rails
-from bpcm.daemon.selection import select_rails
 from bpcm.daemon.steering import steer
 from bpcm.errors import ConfigError
 
@@ -22,70 +21,96 @@ class NodeService:
         self.config, self._keeps_history = config, keeps_history
         self._health: dict[str, protocol.RailHealth] = {}
 
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
+
     def handle(self, request: protocol.ForService, uid: int = 0) -> protocol.Reply:
         try:
             match request:
                 case protocol.Register():
                     return self._register(request, uid)
-                case protocol.KeepTuning(topology, operation, found):
-                    if self._keeps_history:
-                        self._history.keep(uid, topology, operation, found)
-                    return protocol.Done()
-                case protocol.ReportRails(health):
-                    self._note_health(health)
-                    return protocol.Done()
                 case protocol.FindRoutes(first, second, same_machine):
                     return protocol.Routes(pair_rails(first, second, same_machine))
+                case protocol.KeepTuning(topology, operation, found) if self._keeps_history:
+                    self._history().keep(uid, topology, operation, found)
+                case protocol.ReportRails(health):
+                    self._record_health(health)
         except (ConfigError, ValueError) as error:
             return protocol.Refused(str(error))
+        return protocol.Done()
 
     def rail_status(self, in_use: Iterable[str] = ()) -> list[RailStatus]:
-        """Of the node's rails, and of any others that jobs have chosen."""
-        ours = self.config.rails or [rail.name for rail in rails.spare_rails("")]
-        usable, links = rails.usable_interfaces(), psutil.net_if_stats()
-        names = sorted({*ours, *self.config.link_rails, *self._health, *in_use} & links.keys())
-        usable |= {name: [""] for name in rails.link_rails(names, ())}
-        return [
-            RailStatus(
-                name,
-                usable.get(name, [None])[0],
-                links[name].mtu,
-                health.up if health else None,
-                health.bytes_per_second if health else None,
-            )
-            for name in names
-            for health in [self._health.get(name)]
-        ]
+        """The status of the node's own rails, and of any others that jobs have chosen."""
+        interfaces, statuses = Interfaces(), []
+        own = self.config.rails or [rail.name for rail in interfaces.spare_rails()]
+        known = {*own, *self.config.link_rails, *self._health, *in_use}
+        names = sorted(known & interfaces.stats.keys())
+        addresses = {rail.name: rail.address for rail in interfaces.ip_rails(names)}
+        addresses |= dict.fromkeys(interfaces.ethernet_rails(names, ()), "")
+        for name in names:
+            health, mtu = self._health.get(name), interfaces.stats[name].mtu
+            works, rate = (health.up, health.bytes_per_second) if health else (None, None)
+            statuses.append(RailStatus(name, addresses.get(name), mtu, works, rate))
+        return statuses
 
-    @property
     def _history(self) -> History:
         return History(Path(self.config.history or default_path()))
 
-    def _register(self, request: protocol.Register, uid: int) -> protocol.Registered:
-        reply = select_rails(self.config, request)
-        if not reply.on_management:
-            used = {*(rail.name for rail in reply.rails), *reply.link_rails}
-            reply.health = {name: self._health[name] for name in used & self._health.keys()}
-        reply.topology = _digest_of_rails(reply)
-        if self._keeps_history and request.rank == 0:
-            reply.tuned = self._history.read(uid, reply.topology)
-        return reply
-
-    def _note_health(self, health: dict[str, protocol.RailHealth]) -> None:
-        # A rail loses its routes when it is set down.
-        steer(
-            rails.named_rails([name for name in health if not health[name].up]), self.config.ports
+    def _register(self, job: protocol.Register, uid: int) -> protocol.Registered:
+        if job.control_address is None:  # a job on one node needs no rails
+            topology, tuned = self._find_tuning(job, uid, [])
+            return protocol.Registered([], self.config.ports, topology=topology, tuned=tuned)
+        interfaces = Interfaces()
+        rails, ethernet, notes = self._select_rails(job, interfaces)
+        used = {*(rail.name for rail in rails), *ethernet}
+        health = {name: self._health[name] for name in used & self._health.keys()}
+        if on_management := not used:
+            if not self.config.management_fallback:
+                raise ConfigError("there is no spare interface, and management_fallback is off")
+            rails = interfaces.with_address(job.control_address)
+        infos, stats = [*rails, *(protocol.RailInfo(n, "") for n in ethernet)], interfaces.stats
+        hardware = [(rail, stats[rail.name].mtu, stats[rail.name].speed) for rail in infos]
+        topology, tuned = self._find_tuning(job, uid, hardware)
+        return protocol.Registered(
+            rails, self.config.ports, notes, on_management, health, ethernet, topology, tuned
         )
-        rails.require_interfaces(list(health))  # which also bounds the table
+
+    def _find_tuning(
+        self, job: protocol.Register, uid: int, hardware: object
+    ) -> tuple[str, dict[str, protocol.Tuning]]:
+        # This digest is the key of the tuning history, so it must not change between releases.
+        topology = hashlib.sha256(msgspec.json.encode(hardware)).hexdigest()[:16]
+        is_wanted = self._keeps_history and job.rank == 0
+        return topology, self._history().read(uid, topology) if is_wanted else {}
+
+    def _select_rails(
+        self, job: protocol.Register, interfaces: Interfaces
+    ) -> tuple[list[protocol.RailInfo], list[str], list[str]]:
+        """Returns the rails with an address, those for raw frames, and notes for the operator."""
+        listed = (self.config.rails if job.rails is None else job.rails) or ()
+        # If the job lists its own rails, the node's link_rails must not add to them.
+        link_rails = [n for n in self.config.link_rails if job.rails is None or n in job.rails]
+        link_rails += job.link_rails
+        require_interfaces([*listed, *link_rails])
+        control = job.control_address or ""
+        addressed = interfaces.ip_rails(listed) if listed else interfaces.spare_rails(control)
+        ethernet = interfaces.ethernet_rails(listed, link_rails)
+        working = {*(rail.name for rail in addressed), *ethernet}
+        if listed and not working:
+            raise ConfigError(f"none of the rails {', '.join(listed)} is up with an address")
+        for_ip = [rail for rail in addressed if rail.name not in ethernet]
+        steered, notes = steer(for_ip, self.config.ports, interfaces)
+        for name in sorted({*listed, *link_rails} - working):
+            notes.append(f"does not use {name}, which is down or has no address")
+        return steered + interfaces.ip_rails(ethernet), ethernet, notes
+
+    def _record_health(self, health: dict[str, protocol.RailHealth]) -> None:
+        # Linux deletes an interface's routes when it is set down, so they are added again.
+        if failed := [name for name in health if not health[name].up]:
+            require_interfaces(failed)
+            interfaces = Interfaces()
+            steer(interfaces.ip_rails(failed), self.config.ports, interfaces)
+        require_interfaces(list(health))  # otherwise a client could grow `_health` without bound
         for name, new in health.items():
-            old = self._health.get(name, new)
-            rate = new.bytes_per_second or old.bytes_per_second
+            rate = new.bytes_per_second or self._health.get(name, new).bytes_per_second
             self._health[name] = protocol.RailHealth(new.up, rate)
-
-
-def _digest_of_rails(given: protocol.Registered) -> str:
-    """The tuning history is stored under it, so it must stay the same from release to release."""
-    infos = [*given.rails, *(protocol.RailInfo(name, "") for name in given.link_rails)]
-    links = psutil.net_if_stats() if infos else {}
-    shape = [(rail, links[rail.name].mtu, links[rail.name].speed) for rail in infos]
-    return hashlib.sha256(msgspec.json.encode(shape)).hexdigest()[:16]

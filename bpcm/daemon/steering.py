@@ -1,17 +1,17 @@
-"""Makes a rail's traffic leave by that rail where several interfaces share a subnet.
+"""Policy routing, so that a rail's traffic leaves by that rail when interfaces share a subnet.
 
 Linux picks the outgoing interface by destination, so all of a subnet's traffic would leave by one.
 The rules added here match only TCP from the rail's address on BPCM's data ports.
 """
 
-import ipaddress
 import json
 import socket
 import subprocess
 from pathlib import Path
 
+from bpcm.addresses import parse_cidr
 from bpcm.daemon.protocol import RailInfo
-from bpcm.daemon.rails import usable_interfaces
+from bpcm.daemon.rails import Interfaces
 from bpcm_transport.ucx.verbs import verbs_device
 
 #: A rail's routing table is this plus its interface index.
@@ -19,35 +19,35 @@ FIRST_TABLE = 610_000
 PRIORITY = 30_000
 
 
-def steer(rails: list[RailInfo], ports: tuple[int, int]) -> tuple[list[RailInfo], list[str]]:
-    """The rails whose traffic does leave by them, and what the operator should know."""
+def steer(
+    rails: list[RailInfo], ports: tuple[int, int], interfaces: Interfaces
+) -> tuple[list[RailInfo], list[str]]:
+    """Adds any missing rules. Returns the rails that route correctly, and notes for operators."""
     steered, notes = [], []
-    interfaces = usable_interfaces()
     for rail in rails:
-        own = ipaddress.ip_interface(rail.address)
+        own = parse_cidr(rail.address)
         siblings = {
             name: address
-            for name, addresses in interfaces.items()
-            for address in map(ipaddress.ip_interface, addresses)
-            if name != rail.name and address.ip in own.network
+            for name, addresses in interfaces.addresses.items()
+            for address in map(parse_cidr, addresses)
+            if name != rail.name and address in own.network
         }
         local = {own.ip, *(address.ip for address in siblings.values())}
-        elsewhere = (
-            next((ip for ip in own.network.hosts() if ip not in local), None) if siblings else None
-        )
-        if elsewhere and not _leaves_by(rail, str(elsewhere), ports[0]):
+        # Any other host of the subnet will do as the destination of a route lookup.
+        remote = siblings and next((str(ip) for ip in own.network.hosts() if ip not in local), "")
+        if remote and not _leaves_by(rail, remote, ports[0]):
             commands = _commands(rail, ports)
             for command in commands:
                 _ip(command)
-            # Verbs send by their own device, whatever the routes say.
-            if not _leaves_by(rail, str(elsewhere), ports[0]) and not verbs_device(rail.name):
+            # RDMA sends through its own device whatever the routes say, so such a rail is kept.
+            if not _leaves_by(rail, remote, ports[0]) and not verbs_device(rail.name):
                 fix = "; ".join(f"ip {command}" for command in commands)
                 notes.append(
                     f"does not use {rail.name}, whose traffic would leave by {', '.join(siblings)} "
                     f"on the same subnet. Run the daemon with CAP_NET_ADMIN, or as root: {fix}"
                 )
                 continue
-        if elsewhere and own.version == 4 and not _answers_only_for_itself(rail.name):
+        if remote and own.version == 4 and not _has_arp_ignore(rail.name):
             notes.append(
                 "has interfaces on one subnet that answer ARP for each other, so on a shared "
                 "switch all data may come in by one. Set net.ipv4.conf.all.arp_ignore=1."
@@ -57,7 +57,7 @@ def steer(rails: list[RailInfo], ports: tuple[int, int]) -> tuple[list[RailInfo]
 
 
 def _commands(rail: RailInfo, ports: tuple[int, int]) -> list[str]:
-    own = ipaddress.ip_interface(rail.address)
+    own = parse_cidr(rail.address)
     table = FIRST_TABLE + socket.if_nametoindex(rail.name)
     rule = f"rule add priority {PRIORITY} from {own.ip} to {own.network} table {table} ipproto tcp"
     commands = [
@@ -70,21 +70,17 @@ def _commands(rail: RailInfo, ports: tuple[int, int]) -> list[str]:
 
 def _leaves_by(rail: RailInfo, destination: str, port: int) -> bool:
     source = rail.address.partition("/")[0]
-    routes = json.loads(
-        _ip(f"-json route get {destination} from {source} ipproto tcp dport {port}") or "[]"
-    )
-    return [route.get("dev") for route in routes] == [rail.name]
+    output = _ip(f"-json route get {destination} from {source} ipproto tcp dport {port}")
+    return [route.get("dev") for route in json.loads(output or "[]")] == [rail.name]
 
 
-def _answers_only_for_itself(interface: str) -> bool:
-    settings = (
-        Path("/proc/sys/net/ipv4/conf", scope, "arp_ignore") for scope in ("all", interface)
-    )
-    return any(setting.exists() and int(setting.read_text()) for setting in settings)
+def _has_arp_ignore(interface: str) -> bool:
+    files = (Path("/proc/sys/net/ipv4/conf", scope, "arp_ignore") for scope in ("all", interface))
+    return any(file.exists() and int(file.read_text()) for file in files)
 
 
 def _ip(arguments: str) -> str:
-    """What it printed; nothing if it failed."""
+    """Runs the `ip` command and returns its output, which is empty if it failed."""
     try:
         return subprocess.run(["ip", *arguments.split()], capture_output=True, text=True).stdout
     except FileNotFoundError:
