@@ -1,1 +1,1 @@
-"""The node's daemon. It manages rails and knows the jobs; no gradient passes through it."""
+"""The per-node daemon. It assigns rails, bandwidth and cores to jobs, but carries no job data."""

@@ -1,4 +1,8 @@
-"""A listening socket that knows who each client is, and lets none take more than its part."""
+"""Admission control for the daemon's listening sockets, so that no client can starve the others.
+
+A client is identified by its Unix credentials or its remote address. Each such owner is limited in
+its connections, its message rate, and its pending requests.
+"""
 
 import asyncio
 import logging
@@ -18,66 +22,71 @@ from bpcm.daemon import protocol
 from bpcm.errors import ConfigError
 from bpcm_transport.credentials import peer_of
 
-#: For one user, or one remote address.
-MOST_CONNECTIONS, MOST_WAITING = 512, 16
-#: Messages a second, and at once: for an attached rank, and for all other connections of a user.
+#: Limits for each owner: open connections, and requests that await their reply.
+MOST_CONNECTIONS, MOST_PENDING = 512, 16
+#: Messages per second and burst size: for each attached rank, and for an owner's other connections.
 RANK_RATE, RANK_BURST, USER_RATE, USER_BURST = 50, 100, 200, 1000
 log = logging.getLogger("bpcm")
 
 
-class Allowance:
+class TokenBucket:
     def __init__(self, rate: float, burst: float) -> None:
-        self._rate, self._burst, self._left, self._at = rate, burst, burst, time.monotonic()
+        self._rate, self._burst = rate, burst
+        self._tokens, self._refilled_at = burst, time.monotonic()
 
     def take(self) -> bool:
         now = time.monotonic()
-        self._left = min(self._left + (now - self._at) * self._rate, self._burst)
-        allowed, self._at = self._left >= 1, now
-        self._left -= allowed
+        self._tokens = min(self._tokens + (now - self._refilled_at) * self._rate, self._burst)
+        allowed, self._refilled_at = self._tokens >= 1, now
+        self._tokens -= allowed
         return allowed
 
 
 @dataclass(eq=False)
 class Client:
-    gate: "Gate"
+    router: zmq.asyncio.Socket
     #: A local user's id, or a remote address.
     owner: int | str
     pid: int
-    #: What ZeroMQ needs to send to it; known from its first message on.
+    #: ZeroMQ's routing frames for replies. Empty until the client's first message.
     route: list[bytes] = field(default_factory=list)
-    #: An attached rank has one of its own.
-    allowance: Allowance | None = None
+    #: An attached rank has its own rate limit. Other clients share their owner's.
+    bucket: TokenBucket | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.owner, int)
 
     @property
     def uid(self) -> int:
         return self.owner if isinstance(self.owner, int) else -1
 
     def send(self, message: protocol.Message) -> bool:
-        """False if it has gone, or does not read what it is sent."""
-        frames = [*self.route, protocol.pack(message)]
-        router = self.gate.router
+        """Returns False if the client has disconnected, or has let its receive queue fill up."""
+        router, frames = self.router, [*self.route, protocol.pack(message)]
         return not router.closed and not router.send_multipart(frames, zmq.DONTWAIT).exception()  # type: ignore[attr-defined]
 
 
 Handler = Callable[[Any, Client], protocol.Reply | Awaitable[protocol.Reply] | None]
 
 
-class Gate:
+class AdmissionControl:
     def __init__(
         self,
         router: zmq.asyncio.Socket,
         endpoint: str,
         accepts: object,
         handle: Handler,
-        hung_up: Callable[[Client], None] = lambda _: None,
+        on_disconnect: Callable[[Client], None] = lambda _: None,
     ) -> None:
-        """`accepts` is the type of its requests. It takes the socket over."""
-        self.router, self._accepts, self._handle, self._hung_up = router, accepts, handle, hung_up
+        """Takes ownership of `router`, and passes requests of type `accepts` to `handle`."""
+        self.router, self._accepts = router, accepts
+        self._handle, self._on_disconnect = handle, on_disconnect
         self.refused = 0
         self._clients: dict[int, Client] = {}
         self._connections: Counter[int | str] = Counter()
-        self._waiting: Counter[int | str] = Counter()
-        self._allowances: dict[int | str, Allowance] = {}
+        self._pending: Counter[int | str] = Counter()
+        self._buckets: dict[int | str, TokenBucket] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         router.linger = 0
         router.maxmsgsize = protocol.LARGEST_MESSAGE
@@ -92,8 +101,8 @@ class Gate:
 
     async def serve(self) -> None:
         poller = zmq.asyncio.Poller()
-        for link in (self._monitor, self.router):
-            poller.register(link, zmq.POLLIN)
+        poller.register(self._monitor, zmq.POLLIN)
+        poller.register(self.router, zmq.POLLIN)
         while True:
             # The monitor goes first, as a new connection may reuse a closed one's descriptor.
             if self._monitor in dict(await poller.poll()):
@@ -103,11 +112,12 @@ class Gate:
                     self._admit(event["value"])
             else:
                 self._receive(await self.router.recv_multipart(copy=False))
-            await asyncio.sleep(0)  # neither of the above yields while there is more
+            await asyncio.sleep(0)  # the awaits above never yield while messages are queued
 
-    def hang_up_on_all(self) -> None:
+    def disconnect_all(self) -> None:
         for descriptor in self._clients:
-            _hang_up(descriptor)
+            with suppress(OSError), _as_socket(descriptor) as connection:
+                connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -117,31 +127,33 @@ class Gate:
         self.router.close()
 
     def _admit(self, descriptor: int) -> None:
-        with suppress(OSError), _borrowed(descriptor) as connection:
-            owner, pid = _identify(connection)
+        with suppress(OSError), _as_socket(descriptor) as connection:
+            is_local = connection.family == socket.AF_UNIX
+            owner, pid = peer_of(connection) if is_local else (connection.getpeername()[0], 0)
             if self._connections[owner] >= MOST_CONNECTIONS:
                 self.refused += 1
                 connection.shutdown(socket.SHUT_RDWR)
             else:
                 self._connections[owner] += 1
-                self._clients[descriptor] = Client(self, owner, pid)
+                self._clients[descriptor] = Client(self.router, owner, pid)
 
     def _forget(self, descriptor: int) -> None:
         if client := self._clients.pop(descriptor, None):
             self._connections -= Counter([client.owner])
-            self._hung_up(client)
+            self._on_disconnect(client)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
         client = self._clients.get(int(frames[-1].get(zmq.SRCFD)))
-        # A message can outlive its connection, so its own credentials must be that descriptor's.
+        # A queued message can outlive its connection, whose descriptor another user may now have.
+        # So the credentials on the message must match those of the descriptor's present client.
         sender = str(frames[-1].get("Peer-Address")).split(":")[-3:]
-        if not client or (client.uid >= 0 and sender[::2] != [str(client.uid), str(client.pid)]):
+        if not client or (client.is_local and sender[::2] != [str(client.uid), str(client.pid)]):
             return None
         client.route = [frame.bytes for frame in frames[:-1][:2]]
-        if client.owner not in self._allowances:
-            self._allowances[client.owner] = Allowance(USER_RATE, USER_BURST)
-        allowance = client.allowance or self._allowances[client.owner]
-        if not allowance.take():
+        if client.owner not in self._buckets:
+            self._buckets[client.owner] = TokenBucket(USER_RATE, USER_BURST)
+        bucket = client.bucket or self._buckets[client.owner]
+        if not bucket.take():
             return self._reply(client, protocol.Refused("too many requests", try_again=True))
         try:
             request = protocol.unpack(frames[-1].bytes, self._accepts)
@@ -149,14 +161,14 @@ class Gate:
             refusal = protocol.Refused(f"the daemon cannot read the request: {error}")
             return self._reply(client, refusal)
         if isinstance(request, protocol.Attach):
-            client.allowance = client.allowance or Allowance(RANK_RATE, RANK_BURST)
-        takes_long = isinstance(request, protocol.GetStatus | protocol.GetTrace | protocol.LendPort)
-        if takes_long and self._waiting[client.owner] >= MOST_WAITING:
+            client.bucket = client.bucket or TokenBucket(RANK_RATE, RANK_BURST)
+        is_slow = isinstance(request, protocol.GetStatus | protocol.GetTrace | protocol.OpenPort)
+        if is_slow and self._pending[client.owner] >= MOST_PENDING:
             return self._reply(client, protocol.Refused("too many requests", try_again=True))
-        with self._failing_alone(client):
+        with self._refusing_on_error(client):
             reply = self._handle(request, client)
             if isinstance(reply, Awaitable):
-                self._waiting[client.owner] += 1
+                self._pending[client.owner] += 1
                 self._tasks.add(task := asyncio.create_task(self._reply_later(client, reply)))
                 task.add_done_callback(self._tasks.discard)
             elif reply:
@@ -164,12 +176,12 @@ class Gate:
         return None
 
     async def _reply_later(self, client: Client, reply: Awaitable[protocol.Reply]) -> None:
-        with self._failing_alone(client):
+        with self._refusing_on_error(client):
             self._reply(client, await reply)
-        self._waiting[client.owner] -= 1
+        self._pending[client.owner] -= 1
 
     @contextmanager
-    def _failing_alone(self, client: Client) -> Iterator[None]:
+    def _refusing_on_error(self, client: Client) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -181,19 +193,9 @@ class Gate:
         client.send(reply)
 
 
-def _identify(connection: socket.socket) -> tuple[int | str, int]:
-    if connection.family != socket.AF_UNIX:
-        return connection.getpeername()[0], 0
-    return peer_of(connection)
-
-
-def _hang_up(descriptor: int) -> None:
-    with suppress(OSError), _borrowed(descriptor) as connection:
-        connection.shutdown(socket.SHUT_RDWR)
-
-
 @contextmanager
-def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+def _as_socket(descriptor: int) -> Iterator[socket.socket]:
+    """Wraps a descriptor that ZeroMQ owns, and leaves it open afterwards."""
     connection = socket.socket(fileno=descriptor)
     try:
         yield connection

@@ -1,4 +1,4 @@
-"""A rank's way to its node's daemon, or to the same code in its own process."""
+"""Sends requests to the node's daemon. Without a daemon, `NodeService` answers in this process."""
 
 import logging
 import socket
@@ -28,7 +28,7 @@ def is_listening(path: str) -> bool:
 
 
 def ask_daemon(path: str, request: protocol.Message, seconds: float = REPLY_SECONDS) -> object:
-    """Raises ConnectionError."""
+    """Returns the reply. Raises ConnectionError if there is none, or if it cannot be decoded."""
     if not is_listening(path):
         raise ConnectionRefusedError(f"no daemon listens on {path}")
     with zmq.Context() as context, context.socket(zmq.REQ) as daemon:
@@ -47,7 +47,7 @@ class DaemonClient:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._embedded: NodeService | None = None
-        #: Whether there is a daemon, as far as is known.
+        #: True until a request to the daemon fails.
         self.present = True
 
     def ask(self, request: protocol.ForService, expected: type[R]) -> R:
@@ -64,6 +64,7 @@ class DaemonClient:
             return ask_daemon(self._config.socket, request)
         except ConnectionError as error:
             self.present = False
+            # Having no daemon on the default socket is normal, and deserves no warning.
             if self._config.socket != DEFAULT_SOCKET or type(error) is ConnectionError:
                 log.warning("%s; carrying on without it", error)
             return None

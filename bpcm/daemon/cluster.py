@@ -1,4 +1,7 @@
-"""Daemons ask each other for their status, over CURVE. Those that have the cluster's key are in."""
+"""Status and trace requests between daemons, encrypted with ZeroMQ's CURVE.
+
+All daemons derive the same key pair from `key_file`, and accept only clients that have it.
+"""
 
 import asyncio
 import hashlib
@@ -8,12 +11,13 @@ from pathlib import Path
 
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 from zmq.utils import z85
 
 from bpcm.addresses import endpoint, resolve
 from bpcm.config import Config
 from bpcm.daemon import protocol
-from bpcm.daemon.admission import Gate, Handler
+from bpcm.daemon.admission import AdmissionControl, Handler
 from bpcm.daemon.rails import management_address
 from bpcm.daemon.reports import NodeStatus
 from bpcm.errors import ConfigError, StartupError
@@ -26,7 +30,7 @@ LARGEST_STATUS = 8 * 1024 * 1024
 
 
 def read_key(path: str) -> bytes:
-    """The secret half of the key pair that all daemons share."""
+    """Derives the cluster's CURVE secret key from the key file."""
     try:
         with open(path, "rb") as file:
             mode, content = os.fstat(file.fileno()).st_mode, file.read(LONGEST_KEY + 1)
@@ -53,50 +57,55 @@ class Cluster:
             address = host if host == "*" else resolve(host)
         except StartupError as error:
             raise ConfigError(f"listen: {error}") from None
-        self._context, self._few = zmq.asyncio.Context(), asyncio.Semaphore(PEERS_AT_ONCE)
-        self._judge = self._context.socket(zmq.REP)
-        self._judge.bind("inproc://zeromq.zap.01")
+        self._context, self._concurrency = zmq.asyncio.Context(), asyncio.Semaphore(PEERS_AT_ONCE)
+        self._wrong_keys = 0
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
         router = self._context.socket(zmq.ROUTER)
         router.curve_secretkey, router.curve_server = self._secret, True
         router.ipv6, router.handshake_ivl = ":" in address, int(PEER_SECONDS * 1000)
         accepts = protocol.GetStatus | protocol.GetTrace
         try:
-            self.gate = Gate(router, endpoint(address, self._port), accepts, handle)
+            self._admission = AdmissionControl(
+                router, endpoint(address, self._port), accepts, handle
+            )
         except ConfigError:
             self._context.destroy(0)
             raise
 
+    @property
+    def refused(self) -> int:
+        return self._admission.refused + self._wrong_keys
+
     async def serve(self) -> None:
-        await asyncio.gather(self.gate.serve(), self._authenticate())
+        await asyncio.gather(self._admission.serve(), self._authenticate())
 
     def close(self) -> None:
-        self.gate.close()
+        self._admission.close()
         self._context.destroy(0)
 
     async def ask(self, peers: Iterable[int], request: protocol.Message) -> list[NodeStatus]:
-        """`peers` are indices."""
+        """`peers` are indices into `self.peers`. A peer that fails is returned with a `problem`."""
         return await asyncio.gather(*(self._ask(peer, request) for peer in peers))
 
     async def _authenticate(self) -> None:
-        """ZeroMQ asks this socket about each client, with the client's public key last."""
+        """Answers ZeroMQ's authentication (ZAP) requests, which end with the client's key."""
         while True:
-            version, number, *_, key = await self._judge.recv_multipart()
+            version, number, *_, key = await self._zap.recv_multipart()
             known = z85.encode(key) == self._public
-            self.gate.refused += not known
-            await self._judge.send_multipart(
-                [version, number, b"200" if known else b"400", *[b""] * 3]
-            )
+            self._wrong_keys += not known
+            status = b"200" if known else b"400"
+            await self._zap.send_multipart([version, number, status, b"", b"", b""])
 
     async def _ask(self, peer: int, request: protocol.Message) -> NodeStatus:
         host, port = self.peers[peer]
         try:
-            async with self._few, asyncio.timeout(PEER_SECONDS):
+            async with self._concurrency, asyncio.timeout(PEER_SECONDS):
                 address = await asyncio.to_thread(resolve, host)
                 reply = await self._exchange(endpoint(address, port or self._port), request)
             if not isinstance(reply, protocol.Status) or len(reply.nodes) != 1:
-                raise ValueError(getattr(reply, "reason", "its answer makes no sense"))
-            reply.nodes[0].peer = peer
-            return reply.nodes[0]
+                raise ValueError(getattr(reply, "reason", "its daemon sent an unexpected reply"))
+            return replace(reply.nodes[0], peer=peer)
         except TimeoutError:
             problem = "its daemon does not answer: it is down or cut off, or has another key"
         except (StartupError, ValueError, zmq.ZMQError) as error:
@@ -104,10 +113,10 @@ class Cluster:
         return NodeStatus(host, problem, peer=peer)
 
     async def _exchange(self, where: str, request: protocol.Message) -> object:
-        with self._context.socket(zmq.REQ) as link:
-            link.linger, link.maxmsgsize, link.ipv6 = 0, LARGEST_STATUS, "[" in where
-            link.curve_secretkey = self._secret
-            link.curve_publickey = link.curve_serverkey = self._public
-            link.connect(where)
-            await link.send(protocol.pack(request))
-            return protocol.unpack(await link.recv(), protocol.Reply)
+        with self._context.socket(zmq.REQ) as sock:
+            sock.linger, sock.maxmsgsize, sock.ipv6 = 0, LARGEST_STATUS, "[" in where
+            sock.curve_secretkey = self._secret
+            sock.curve_publickey = sock.curve_serverkey = self._public
+            sock.connect(where)
+            await sock.send(protocol.pack(request))
+            return protocol.unpack(await sock.recv(), protocol.Reply)

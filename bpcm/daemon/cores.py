@@ -1,7 +1,7 @@
-"""Gives busy progress threads cores that trainers leave idle, near their NICs if there are any.
+"""Pins busy progress threads to cores that trainers leave idle, preferably near their NICs.
 
-Threads share a core until it is full, so the number of cores follows the load. A thread spins only
-on a core of its own, and only while it has the work for it.
+Threads share a core until it is full, so the number of cores follows the load. A thread may
+busy-poll (spin) only if it has a core to itself, and enough work to justify that.
 """
 
 from collections import defaultdict
@@ -10,53 +10,53 @@ from typing import NamedTuple, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-#: Parts of a core: what others may take of an idle one, a full one, and work that earns spinning.
+#: Fractions of a core. It is idle while other processes use less than IDLE, and full when its
+#: progress threads' work adds up to FULL. A thread needs WORTH_SPINNING of work to spin.
 IDLE, FULL, WORTH_SPINNING = 0.3, 0.7, 0.5
-#: The kernel does some of a thread's work on its core, which must not drive it away again.
+#: Replaces IDLE for a thread's present core, where its own softirqs look like others' load.
 STILL_IDLE = 0.5
 
 
 class Thread(NamedTuple):
-    #: The cores that it takes: in all, and apart from spinning.
+    #: CPU use in cores: `load` includes the time spent spinning, and `work` does not.
     load: float
     work: float
     allowed: Collection[int]
     near_its_nics: Collection[int]
-    #: Where it was put before.
+    #: The core that the thread is pinned to now.
     core: int | None = None
 
 
 class Placement(NamedTuple):
-    #: None: it is left to the kernel.
+    #: None leaves the thread unpinned.
     core: int | None = None
     spins: bool = False
 
 
 def place(threads: Mapping[K, Thread], busy: Sequence[float], budget: int) -> dict[K, Placement]:
-    """`busy` is how much of each core is in use, these threads' part included."""
+    """`busy` is each core's utilization, with these threads. At most `budget` cores are used."""
     others = list(busy)
     for thread in threads.values():
         if thread.core is not None:
             others[thread.core] -= thread.load
-    given: defaultdict[int, list[K]] = defaultdict(list)
+    assigned: defaultdict[int, list[K]] = defaultdict(list)
     for key, thread in sorted(threads.items(), key=lambda item: -item[1].work):
-        usable = [
+        idle = [
             core
             for core in thread.allowed
             if core < len(others) and others[core] < (STILL_IDLE if core == thread.core else IDLE)
-            if (
-                sum(threads[other].work for other in given[core]) + thread.work <= FULL
-                if core in given
-                else len(given) < budget
-            )
         ]
+        work = {core: sum(threads[k].work for k in keys) for core, keys in assigned.items()}
+        may_add_core = len(assigned) < budget
+        usable = [c for c in idle if (work[c] + thread.work <= FULL if c in work else may_add_core)]
         if usable:
             far = set(usable).difference(thread.near_its_nics)
-            best = min((c in far, c not in given, c != thread.core, others[c], c) for c in usable)
-            given[best[-1]].append(key)
+            # Prefer a core near the NICs, then one in use, the present one, and the idlest.
+            best = min((c in far, c not in work, c != thread.core, others[c], c) for c in usable)
+            assigned[best[-1]].append(key)
     placed = {
         key: Placement(core, len(keys) == 1 and threads[key].work >= WORTH_SPINNING)
-        for core, keys in given.items()
+        for core, keys in assigned.items()
         for key in keys
     }
     return {key: placed.get(key, Placement()) for key in threads}

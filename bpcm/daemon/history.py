@@ -1,4 +1,4 @@
-"""What the tuners of earlier jobs found, kept in SQLite."""
+"""The tuning history: the best settings that earlier jobs found, kept in SQLite."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from bpcm.daemon.protocol import Tuning
 T = TypeVar("T")
 
 VERSION = 1
-#: For each user; the oldest go first.
+#: The limit for each user. The oldest rows are deleted first.
 MOST_ROWS = 2000
 _SCHEMA = f"""
 BEGIN;
@@ -32,42 +32,39 @@ log = logging.getLogger("bpcm")
 
 
 def default_path() -> Path:
-    if folder := os.environ.get("STATE_DIRECTORY"):  # systemd's
+    if folder := os.environ.get("STATE_DIRECTORY"):  # set by systemd
         return Path(folder, "history.db")
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(home, "bpcm/history.db")
 
 
 class History:
-    """No trouble with the file is fatal: at worst, jobs search anew."""
+    """Errors are logged and never raised: without the history, jobs only have to tune again."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def read(self, uid: int, topology: str) -> dict[str, Tuning]:
         def select(database: sqlite3.Connection) -> dict[str, Tuning]:
-            columns = ", ".join(Tuning.__struct_fields__)
+            fields = Tuning.__struct_fields__
+            columns = ", ".join(fields)
             query = f"SELECT operation, {columns} FROM tuning WHERE uid = ? AND topology = ?"
             rows = database.execute(query, (uid, topology))
-            found = {
-                row[0]: dict(zip(Tuning.__struct_fields__, row[1:], strict=True)) for row in rows
-            }
+            found = {row[0]: dict(zip(fields, row[1:], strict=True)) for row in rows}
             return msgspec.convert(found, dict[str, Tuning])
 
-        return (self._use(select) if os.path.exists(self._path) else None) or {}
+        return (self._transact(select) if os.path.exists(self._path) else None) or {}
 
     def keep(self, uid: int, topology: str, operation: str, found: Tuning) -> None:
         def insert(database: sqlite3.Connection) -> None:
             row = uid, topology, operation, time.time(), *msgspec.structs.astuple(found)
             database.execute("REPLACE INTO tuning VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-            oldest = (
-                "SELECT rowid FROM tuning WHERE uid = ? ORDER BY found_at DESC LIMIT -1 OFFSET ?"
-            )
-            database.execute(f"DELETE FROM tuning WHERE rowid IN ({oldest})", (uid, MOST_ROWS))
+            old = "SELECT rowid FROM tuning WHERE uid = ? ORDER BY found_at DESC LIMIT -1 OFFSET ?"
+            database.execute(f"DELETE FROM tuning WHERE rowid IN ({old})", (uid, MOST_ROWS))
 
-        self._use(insert)
+        self._transact(insert)
 
-    def _use(self, action: Callable[[sqlite3.Connection], T], again: bool = True) -> T | None:
+    def _transact(self, action: Callable[[sqlite3.Connection], T], retry: bool = True) -> T | None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self._path, timeout=0.2)) as database, database:
@@ -80,8 +77,8 @@ class History:
                     database.executescript(_SCHEMA)
                 return action(database)
         except (OSError, sqlite3.Error, ValueError) as error:
-            if again and _is_damage(error) and self._set_aside(error):
-                return self._use(action, again=False)
+            if retry and _is_corruption(error) and self._set_aside(error):
+                return self._transact(action, retry=False)
             log.warning("the tuning history %s cannot be used: %s", self._path, error)
             return None
 
@@ -95,8 +92,8 @@ class History:
         return True
 
 
-def _is_damage(error: Exception) -> bool:
-    """As against a full disk, a lock, or a lack of permission."""
+def _is_corruption(error: Exception) -> bool:
+    """False for a full disk, a lock or a missing permission, which a new file would not fix."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
     damage = sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
     return not isinstance(error, OSError) and code in damage

@@ -12,22 +12,22 @@ from bpcm.daemon.reports import NodeStatus
 from bpcm.errors import ConfigError
 
 DEFAULT_PORT = 62001
-#: Prometheus has a label `job` of its own.
+#: The label is `job_id` because Prometheus reserves `job`.
 _RANK = ("job_id", "job_name", "user", "rank")
 _FAMILIES = {
-    "rail_up": ("Whether the rail has a link, and last reached a peer.", ("rail",)),
-    "rail_capacity_bytes_per_second": ("As the last job measured it.", ("rail",)),
+    "rail_up": ("1 if the rail is up, and reached a peer when last used.", ("rail",)),
+    "rail_capacity_bytes_per_second": ("Bandwidth measured by the last job.", ("rail",)),
     "refused_requests_total": ("Requests and connections that the daemon has refused.", ()),
-    "job_weight": ("Its claim to the rails.", _RANK[:3]),
+    "job_weight": ("The job's weight when jobs share a rail.", _RANK[:3]),
     "rank_answers": ("0 if the process is stopped or frozen.", _RANK),
-    "rank_failed": ("Whether its job has failed.", _RANK),
-    "rank_lagging": ("Whether other ranks are known to wait for it.", _RANK),
+    "rank_failed": ("1 if the rank's job has failed.", _RANK),
+    "rank_lagging": ("1 if other ranks are known to wait for this rank.", _RANK),
     "rank_operations_total": ("Finished operations.", _RANK),
-    "rank_stalled_seconds": ("How long its operation has made no progress.", _RANK),
-    "rank_waiting_ratio": ("The part of the last minute that it was in an operation.", _RANK),
+    "rank_stalled_seconds": ("Time since the rank's operation last made progress.", _RANK),
+    "rank_waiting_ratio": ("Fraction of the last minute spent in operations.", _RANK),
     "sent_bytes_total": ("Payload sent on the rail.", (*_RANK, "rail")),
-    "limit_bytes_per_second": ("What the daemon holds it to.", (*_RANK, "rail")),
-    "dead_paths": ("Peers that it cannot reach by the rail.", (*_RANK, "rail")),
+    "limit_bytes_per_second": ("The rank's rate limit on the rail.", (*_RANK, "rail")),
+    "dead_paths": ("Peers that the rank cannot reach over the rail.", (*_RANK, "rail")),
     "path_failures_total": ("How often a path over the rail has failed.", (*_RANK, "rail")),
 }
 
@@ -40,7 +40,7 @@ def check_metrics(config: Config) -> None:
 
 
 def serve_metrics(config: Config, status: Callable[[], NodeStatus]) -> Callable[[], None]:
-    """`status` is called on other threads. It returns what stops the server."""
+    """Returns a function that stops the server. `status` is called on the server's threads."""
     assert config.metrics
     host, port = config.metrics[0].replace("*", "0.0.0.0"), config.metrics[1] or DEFAULT_PORT
     registry = CollectorRegistry(auto_describe=False)
@@ -63,14 +63,13 @@ class _Collector(Collector):
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        families = {
-            name: kind(f"bpcm_{name}", meaning, labels=labels)
-            for name, (meaning, labels) in _FAMILIES.items()
-            for kind in [CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily]
-        }
-        for name, labels, value in _samples(self._status()):
+        families = {}
+        for name, (meaning, labels) in _FAMILIES.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families[name] = kind(f"bpcm_{name}", meaning, labels=labels)
+        for name, label_values, value in _samples(self._status()):
             if value is not None:
-                families[name].add_metric(labels, float(value))
+                families[name].add_metric(label_values, float(value))
         yield from families.values()
 
 

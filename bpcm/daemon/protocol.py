@@ -1,7 +1,10 @@
-"""What clients and the daemon say to each other: MessagePack.
+"""The daemon's wire protocol: MessagePack over ZeroMQ.
+
+A client opens a connection for each request, and gets one reply. Each rank also keeps one
+connection open, on which it sends `Attach` and then `Usage`, and receives `Policy` and `Ask`.
 
 A job outlives an upgrade of its daemon, so within a version, messages and optional fields may only
-be added.
+be added. Class names and field names go on the wire: a renamed class must keep its old `tag`.
 """
 
 from typing import Annotated, Any
@@ -23,7 +26,7 @@ class RailInfo(msgspec.Struct, frozen=True):
 
 
 class RailHealth(msgspec.Struct, frozen=True):
-    #: It reached a peer.
+    #: The rail reached at least one peer.
     up: bool
     bytes_per_second: Annotated[float, msgspec.Meta(ge=1e3, le=1e12)] | None = None
 
@@ -59,16 +62,17 @@ class Registered(Message):
     rails: list[RailInfo]
     #: The range of TCP ports to listen on.
     ports: tuple[int, int]
-    #: What the operator should know about this node.
+    #: Warnings for the operator. Each is a sentence that lacks its subject, the node.
     notes: list[str] = []
     #: There was no spare interface, so `rails` is the management network's.
     on_management: bool = False
-    #: What earlier jobs found, by rail.
+    #: Each rail's state and bandwidth, as earlier jobs measured them.
     health: dict[Name, RailHealth] = {}
-    #: Those for raw frames. Any that has no address is not among `rails`.
+    #: The rails that use raw Ethernet frames. Those with an IP address are also in `rails`.
     link_rails: list[Name] = []
-    #: It stands for the rails. And for rank 0, what the user's earlier jobs found on them.
+    #: A digest of the rails, which is the key of the tuning history.
     topology: Name = ""
+    #: For rank 0 only: the best settings of the user's earlier jobs, by operation.
     tuned: dict[Name, Tuning] = {}
 
 
@@ -78,8 +82,8 @@ class KeepTuning(Message):
     found: Tuning
 
 
-class LendPort(Message):
-    """Asks for a packet socket, to be sent with the token to where `reply_to` names."""
+class OpenPort(Message, tag="LendPort"):
+    """Asks the socket broker (broker.py) for a packet socket."""
 
     rail: Name
     port: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
@@ -101,7 +105,7 @@ class Done(Message):
 
 
 class FindRoutes(Message):
-    """Both ranks ask with the lower one's rails first, and so get the same answer."""
+    """Both ranks of a pair put the lower rank's rails in `first`, so they get the same routes."""
 
     first: Annotated[list[RailInfo], Few]
     second: Annotated[list[RailInfo], Few]
@@ -118,14 +122,14 @@ class GetStatus(Message):
 
 
 class GetTrace(Message):
-    """Ranks record their operations for as long as this keeps coming."""
+    """The job's ranks record their operations for as long as this request is repeated."""
 
     job: Name
     #: By rank: the `cursor` of its last timeline.
     cursors: dict[int, Count] = {}
-    #: The daemon's peers that are to be asked too.
+    #: Indices into the daemon's `peers`: the daemons to forward the request to.
     peers: list[Count] = []
-    #: From another daemon: who is asking.
+    #: In a forwarded request, the user who is asking.
     uid: int | None = None
 
 
@@ -135,11 +139,11 @@ class Status(Message):
 
 class Refused(Message):
     reason: str
-    #: The request itself is in order.
+    #: The request was valid, and may succeed later.
     try_again: bool = False
 
 
-# A rank's lasting connection.
+# Messages on a rank's persistent connection.
 
 
 class Attach(Message):
@@ -149,32 +153,32 @@ class Attach(Message):
     size: int
     weight: Annotated[float, msgspec.Meta(ge=0.01, le=100)]
     rails: Annotated[list[Name], Few]
-    #: Those that it may run on.
+    #: The rank's CPU affinity.
     cores: Cores
 
 
 class Policy(Message):
-    """It answers `Attach`, and comes again whenever it changes."""
+    """The reply to `Attach`. The daemon sends it again whenever it changes."""
 
-    #: Bytes a second, by rail.
+    #: Rate limits in bytes per second, by rail.
     limits: dict[Name, float] = {}
-    #: For the progress thread, which may spin if they are its own. None: any.
+    #: The cores to pin the progress thread to (empty unpins it), and whether it may busy-poll.
     cores: Cores = []
     spins: bool = False
 
 
 class RailUsage(msgspec.Struct):
     bytes_per_second: Amount
-    #: The part of the time in which it had data on its way, and of the bytes that its limit held.
+    #: The fraction of time with data in flight, and the fraction of bytes that pacing delayed.
     busy: Amount
     paced: Amount
 
 
 class Usage(Message):
-    """A few times a second, unless the rank is idle."""
+    """A rank sends this a few times a second, unless it is idle."""
 
     rails: Annotated[dict[Name, RailUsage], Few]
-    #: The cores that its progress thread takes: in all, and apart from spinning.
+    #: The progress thread's CPU use in cores: `load` includes spinning, and `work` does not.
     load: Amount
     work: Amount
 
@@ -191,9 +195,9 @@ class Answer(Message):
     timeline: Timeline | None = None
 
 
-#: A rank answers these itself if there is no daemon.
+#: The requests that `NodeService` answers, in the rank's own process if there is no daemon.
 ForService = Register | ReportRails | FindRoutes | KeepTuning
-Request = ForService | LendPort | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
+Request = ForService | OpenPort | GetStatus | GetTrace | Attach | Usage | Answer | Deregister
 Reply = Registered | Done | Routes | Status | Refused | Policy | Ask
 
 
@@ -207,7 +211,7 @@ def pack(message: Message) -> bytes:
 
 
 def unpack(data: bytes, kind: Any) -> Any:
-    """Raises ValueError."""
+    """Raises ValueError unless `data` is a message of type `kind` in this protocol version."""
     try:
         envelope = msgspec.msgpack.decode(data, type=Envelope)
         if envelope.version != VERSION:

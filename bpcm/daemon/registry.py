@@ -1,4 +1,4 @@
-"""The ranks that are attached to the daemon, and asking them how they are."""
+"""The client registry: the ranks that are attached to the daemon, and queries of their status."""
 
 import asyncio
 import functools
@@ -14,7 +14,7 @@ from bpcm.daemon.admission import Client
 from bpcm.daemon.reports import JobStatus, RankStatus
 
 ANSWER_SECONDS = 1.0
-#: A rank that is stopped reports nothing, not even that it has gone idle.
+#: An older usage report counts as idle, because a stopped process cannot report that it is.
 STALE_SECONDS = 0.7
 _IDLE = protocol.Usage({}, 0, 0)
 
@@ -30,7 +30,8 @@ def user_name(uid: int) -> str:
 @dataclass(eq=False)
 class Rank:
     client: Client
-    about: protocol.Attach
+    info: protocol.Attach
+    #: The weight that the job asked for, lowered by the operator's caps.
     weight: float
     policy: protocol.Policy = field(default_factory=protocol.Policy)
     reported: protocol.Usage = field(default_factory=lambda: _IDLE)
@@ -39,23 +40,26 @@ class Rank:
 
     @property
     def job(self) -> tuple[int, str]:
-        """With its owner, so that nobody can pose as part of another user's job."""
-        return self.client.uid, self.about.job
+        """Includes the uid, so that nobody can pose as part of another user's job."""
+        return self.client.uid, self.info.job
 
     @property
     def usage(self) -> protocol.Usage:
         return self.reported if time.monotonic() < self.reported_at + STALE_SECONDS else _IDLE
 
-    def adopt(self, policy: protocol.Policy) -> None:
+    def cap_weight(self, caps: Iterable[float]) -> None:
+        self.weight = min([self.info.weight, *caps])
+
+    def send_policy(self, policy: protocol.Policy) -> None:
         if policy != self.policy and self.client.send(policy):
             self.policy = policy
 
 
-class Roster:
+class ClientRegistry:
     def __init__(self) -> None:
         self.ranks: dict[Client, Rank] = {}
-        #: Set when a rank has come, gone or reported.
-        self.news = asyncio.Event()
+        #: Wakes the scheduler when a rank has attached, detached or reported its usage.
+        self.changed = asyncio.Event()
         self._numbers = itertools.count()
 
     def handle(
@@ -65,11 +69,11 @@ class Roster:
         match request:
             case protocol.Attach():
                 self.ranks[client] = Rank(client, request, request.weight)
-                self.news.set()
+                self.changed.set()
                 return protocol.Policy()
             case protocol.Usage() if rank:
                 rank.reported, rank.reported_at = request, time.monotonic()
-                self.news.set()
+                self.changed.set()
             case protocol.Answer(number) if rank:
                 if (answer := rank.answers.pop(number, None)) and not answer.done():
                     answer.set_result(request)
@@ -77,13 +81,14 @@ class Roster:
                 return protocol.Refused("this connection is not attached", try_again=True)
         return None
 
-    def forget(self, client: Client) -> None:
+    def remove(self, client: Client) -> None:
         if self.ranks.pop(client, None):
-            self.news.set()
+            self.changed.set()
 
     async def status(
         self, ranks: Iterable[Rank], ask: Callable[[int, Rank], protocol.Ask]
     ) -> list[JobStatus]:
+        """Sends `ask(number, rank)` to each rank, and groups the answers by job."""
         number, answers = next(self._numbers), {}
         for rank in list(ranks):
             answers[rank] = rank.answers[number] = asyncio.get_running_loop().create_future()
@@ -91,25 +96,20 @@ class Roster:
         if answers:
             await asyncio.wait(answers.values(), timeout=ANSWER_SECONDS)
         jobs: defaultdict[tuple[int, str], list[Rank]] = defaultdict(list)
-        for rank in sorted(answers, key=lambda rank: rank.about.rank):
+        for rank in sorted(answers, key=lambda rank: rank.info.rank):
             rank.answers.pop(number, None)
             if rank.client in self.ranks:
                 jobs[rank.job].append(rank)
-        return [
-            JobStatus(
-                job,
-                members[0].about.name,
-                user_name(uid),
-                members[0].about.size,
-                members[0].weight,
-                [_status_of(rank, answers[rank]) for rank in members],
-            )
-            for (uid, job), members in sorted(jobs.items())
-        ]
+        statuses = []
+        for (uid, job), members in sorted(jobs.items()):
+            info, weight = members[0].info, members[0].weight
+            reports = [_status_of(rank, answers[rank]) for rank in members]
+            statuses.append(JobStatus(job, info.name, user_name(uid), info.size, weight, reports))
+        return statuses
 
 
 def _status_of(rank: Rank, answer: asyncio.Future[protocol.Answer]) -> RankStatus:
     if not answer.done():
-        return RankStatus(rank.about.rank, rank.client.pid, None)
-    said = answer.result()
-    return RankStatus(rank.about.rank, rank.client.pid, said.report, said.timeline)
+        return RankStatus(rank.info.rank, rank.client.pid, None)
+    reply = answer.result()
+    return RankStatus(rank.info.rank, rank.client.pid, reply.report, reply.timeline)

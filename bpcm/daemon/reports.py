@@ -1,4 +1,4 @@
-"""What ranks tell of themselves, and what `bpcm status` and `bpcm trace` are given."""
+"""The reports that ranks send to the daemon, and that `bpcm status` and `bpcm trace` receive."""
 
 from typing import Annotated
 
@@ -13,13 +13,12 @@ MOST_SPANS = 1000
 
 
 class RailUse(msgspec.Struct):
-    """Of one rank."""
+    """One rank's use of one rail."""
 
     transport: Name
     sent_bytes: Count
-    #: Over the last second.
+    #: The send rate over the last second, and the rate limit that the daemon has set.
     bytes_per_second: Amount
-    #: What the daemon holds it to.
     limit: Amount | None
     paths_up: Count
     paths_dead: Count
@@ -34,35 +33,35 @@ class Lag(msgspec.Struct, frozen=True):
 
 
 class RankReport(msgspec.Struct):
-    #: How many have finished.
+    #: The number of finished operations.
     operations: Count
-    #: The oldest that has not, and how long that has made no progress.
+    #: The oldest unfinished operation, and the time since it last made progress.
     operation: Text | None
     stalled_seconds: Amount
-    #: The part of the last minute or so in which it was in an operation. A straggler has the least.
+    #: The fraction of the last minute or so spent in operations. A straggler has the lowest.
     waiting: Amount
     lagging: Annotated[list[Lag], Few]
     failure: Text | None
     rails: Annotated[dict[Name, RailUse], Few]
-    #: Those that the daemon has given its progress thread.
+    #: The cores that the daemon has pinned the rank's progress thread to.
     cores: list[int]
 
 
 class Timeline(msgspec.Struct):
     """Some of a rank's operations. Times are nanoseconds since 1970."""
 
-    #: Where to go on from, and how many before that were overwritten unread.
+    #: Where the next request should resume, and how many spans were overwritten unread.
     cursor: Count
     lost: Count
     names: list[Text]
-    #: An index into `names`, the operation's number, its start and its length.
+    #: An index into `names`, the operation's number, its start and its duration.
     spans: Annotated[list[tuple[Count, int, int, int]], msgspec.Meta(max_length=MOST_SPANS)]
 
 
 class RankStatus(msgspec.Struct):
     rank: int
     pid: int
-    #: None if it does not answer.
+    #: None if the rank does not answer.
     report: RankReport | None
     timeline: Timeline | None = None
 
@@ -73,26 +72,26 @@ class JobStatus(msgspec.Struct):
     user: Name
     size: int
     weight: float
-    #: Those on this node.
+    #: Only the ranks on this node.
     ranks: list[RankStatus]
 
 
 class RailStatus(msgspec.Struct):
     name: Name
-    #: None while it is down; empty if it is up without one, for the link layer.
+    #: None if the rail is down. Empty if it is up without an IP address, for raw Ethernet frames.
     address: Name | None
     mtu: int
-    #: Whether it reached a peer when last used, and at what rate; None until then.
+    #: Whether the rail reached a peer when last used, and its bandwidth. None before any use.
     works: bool | None
     bytes_per_second: float | None
 
 
 class NodeStatus(msgspec.Struct):
     host: Name
-    #: Why its daemon could not be asked.
+    #: Why this node's daemon could not be queried.
     problem: str | None = None
     rails: list[RailStatus] = []
     jobs: list[JobStatus] = []
     refused_requests: int = 0
-    #: Its place among the `peers` of the daemon that was asked; None for that one.
+    #: This node's index in the `peers` of the daemon that was asked. None for that daemon's node.
     peer: int | None = None

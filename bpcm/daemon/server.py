@@ -1,4 +1,4 @@
-"""The daemon's life: it starts, reloads, stays within its memory, and stops."""
+"""The daemon's main loop: start-up, reloading, the watchdog, and shutdown."""
 
 import asyncio
 import ctypes
@@ -6,18 +6,18 @@ import fcntl
 import logging
 import resource
 import signal
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import zmq
 import zmq.asyncio
 
 from bpcm.config import Config
-from bpcm.daemon import protocol, systemd
-from bpcm.daemon.admission import Gate
-from bpcm.daemon.cluster import Cluster, read_key
+from bpcm.daemon import systemd
+from bpcm.daemon.cluster import read_key
 from bpcm.daemon.metrics import check_metrics, serve_metrics
 from bpcm.daemon.node import Node
 from bpcm.daemon.rails import require_interfaces
@@ -25,8 +25,9 @@ from bpcm.daemon.reports import NodeStatus
 from bpcm.daemon.scheduler import Scheduler
 from bpcm.errors import ConfigError
 
-PULSE_SECONDS = 0.25
-#: ZeroMQ limits each part of a message but not their number, so a client can make it hoard.
+WATCHDOG_SECONDS = 0.25
+#: ZeroMQ limits the size of a message's frames but not their number, so a client could exhaust
+#: the daemon's memory. Above this resident size, all clients are disconnected.
 MOST_MEMORY = 192 * 1024 * 1024
 log = logging.getLogger("bpcm")
 
@@ -44,28 +45,27 @@ def check(config: Config) -> Config:
 
 
 async def serve(load: Callable[[], Config]) -> None:
-    """Until SIGTERM or SIGINT. SIGHUP loads the configuration again."""
+    """Runs the daemon until SIGTERM or SIGINT. On SIGHUP, `load` reads the configuration again."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    node = Node(check(load()))
-    path = Path(node.service.config.socket)
-    with _sole_owner(path), zmq.asyncio.Context() as context:
-        router = context.socket(zmq.ROUTER)
-        node.gate = Gate(router, f"ipc://{path}", protocol.Request, node.handle, node.roster.forget)
-        with closing(node.gate):
+    config = check(load())
+    path = Path(config.socket)
+    with _lock_socket_path(path), zmq.asyncio.Context() as context:
+        node = Node(config, context.socket(zmq.ROUTER))
+        with closing(node.admission):
             path.chmod(0o666)  # every user's jobs may register
             await _run(node, load, signals)
     log.info("stopped")
 
 
 async def _run(node: Node, load: Callable[[], Config], signals: asyncio.Queue[int]) -> None:
-    scheduler = Scheduler(node.roster, lambda: node.service.config)
+    scheduler = Scheduler(node.registry, lambda: node.service.config)
     async with AsyncExitStack() as local, AsyncExitStack() as listeners:
-        for work in (node.gate.serve(), scheduler.run(), _pulse(node)):
-            await local.enter_async_context(_running(asyncio.create_task(work), signals))
+        for work in (node.admission.serve(), scheduler.run(), _watchdog(node)):
+            await local.enter_async_context(_supervised(work, signals))
         await _listen(node, listeners, signals)
         state = f"listening on {node.service.config.socket}"
         while True:
@@ -88,38 +88,39 @@ async def _reload(
     except ConfigError as error:
         return f"not reloaded: {error}"
     outcome = "reloaded"
-    for node.service.config in (new, old):
+    for config in (new, old):  # if the new listeners cannot be opened, restore the old ones
+        node.service.reconfigure(config)
         await listeners.aclose()
         try:
             await _listen(node, listeners, signals)
             break
         except ConfigError as error:
             outcome = f"not reloaded: {error}"
-    node.roster.news.set()
+    node.registry.changed.set()
     return outcome
 
 
 async def _listen(node: Node, listeners: AsyncExitStack, signals: asyncio.Queue[int]) -> None:
-    config, loop, node.cluster = node.service.config, asyncio.get_running_loop(), None
+    """Opens the listeners that a reload can change: for other daemons, and for metrics."""
+    config, loop = node.service.config, asyncio.get_running_loop()
 
     def status() -> NodeStatus:
         return asyncio.run_coroutine_threadsafe(node.status(), loop).result(10).nodes[0]
 
     if config.key_file:
-        node.cluster = listeners.enter_context(closing(Cluster(config, node.handle)))
-        await listeners.enter_async_context(
-            _running(asyncio.create_task(node.cluster.serve()), signals)
-        )
+        cluster = listeners.enter_context(node.open_cluster())
+        await listeners.enter_async_context(_supervised(cluster.serve(), signals))
     if config.metrics:
         listeners.callback(serve_metrics(config, status))
 
 
 @asynccontextmanager
-async def _running(task: asyncio.Task[None], signals: asyncio.Queue[int]) -> AsyncIterator[None]:
-    """If it fails, the daemon ends with its error, to be started anew."""
-    task.add_done_callback(
-        lambda _: None if task.cancelled() else signals.put_nowait(signal.SIGTERM)
-    )
+async def _supervised(
+    work: Coroutine[Any, Any, None], signals: asyncio.Queue[int]
+) -> AsyncIterator[None]:
+    """Runs `work` as a task. If it fails, the daemon exits with its error, to be restarted."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or signals.put_nowait(signal.SIGTERM))
     try:
         yield
     finally:
@@ -129,22 +130,22 @@ async def _running(task: asyncio.Task[None], signals: asyncio.Queue[int]) -> Asy
             task.result()
 
 
-async def _pulse(node: Node) -> None:
+async def _watchdog(node: Node) -> None:
     process = psutil.Process()
     while True:
         systemd.notify(WATCHDOG=1)
         for _ in range(4):
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(WATCHDOG_SECONDS)
             if process.memory_info().rss > MOST_MEMORY:
                 log.warning("clients have filled the daemon's memory; they must connect again")
-                node.gate.hang_up_on_all()
-                await asyncio.sleep(PULSE_SECONDS)
+                node.admission.disconnect_all()
+                await asyncio.sleep(WATCHDOG_SECONDS)
                 ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
-def _sole_owner(path: Path) -> Iterator[None]:
-    """ZeroMQ would take over a running daemon's socket, or replace any other file at its path."""
+def _lock_socket_path(path: Path) -> Iterator[None]:
+    """Without this, ZeroMQ would replace a running daemon's socket, or any other file at `path`."""
     lock_path = path.with_name(path.name + ".lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,8 @@
-"""Works out the rate that each rank may send at on one rail.
+"""Weighted max-min fair sharing of one rail's bandwidth between jobs, by pacing them.
 
-Nobody declares the rail's capacity, so one job is always left unpaced: the one that the network
-holds back the most for its weight. It takes up whatever the others leave, which keeps the rail
-full, so their sum is the capacity that the others' shares are cut from.
+The rail's capacity is not configured, so it has to be measured. One job is always left unpaced: the
+congested job with the lowest rate for its weight. It takes whatever the others leave, which keeps
+the rail full, so the sum of all rates is the capacity from which the others' shares are computed.
 """
 
 import math
@@ -13,34 +13,35 @@ from typing import NamedTuple, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-#: A job that uses less than its share has room to grow by this much at once.
+#: A job that uses less than its share is assumed to want this multiple of its present rate.
 HEADROOM = 1.15
-#: Nobody is held to fewer bytes a second.
+#: The lowest rate limit, in bytes per second.
 LEAST_RATE = 10_000.0
 #: Another job takes over as the unpaced one only when it is this much further behind.
 HYSTERESIS = 1.2
-#: Now and then nobody is paced, to see what the rail carries; sooner if it seems not to be full.
+#: A probe lifts all limits for PROBE_SECONDS to measure the capacity again. It runs every
+#: PROBE_EVERY seconds, or once the rail has not been full for PROBE_SOON seconds.
 PROBE_SECONDS, PROBE_EVERY, PROBE_SOON = 0.8, 30.0, 2.0
 
 
 class Demand(NamedTuple):
     weight: float
-    #: Bytes a second, lately.
+    #: The recent send rate, in bytes per second.
     rate: float
-    #: What holds it back, if anything does.
-    by_network: bool = False
-    by_limit: bool = False
+    #: The sender would go faster but for the network, or but for its rate limit.
+    congested: bool = False
+    rate_limited: bool = False
 
     @property
     def wanted(self) -> float:
-        return math.inf if self.by_network or self.by_limit else self.rate * HEADROOM
+        return math.inf if self.congested or self.rate_limited else self.rate * HEADROOM
 
 
-def portion(total: float, weight: float, others: Iterable[tuple[float, float]]) -> float:
-    """What one gets who would take it all, beside others with a weight and a wanted amount."""
-    modest_first = sorted(others, key=lambda other: other[1] / other[0])
-    weights = weight + sum(theirs for theirs, _ in modest_first)
-    for theirs, wanted in modest_first:
+def fair_share(total: float, weight: float, others: Iterable[tuple[float, float]]) -> float:
+    """The share of a sender with unlimited demand. `others` are (weight, wanted rate) pairs."""
+    smallest_first = sorted(others, key=lambda other: other[1] / other[0])
+    weights = weight + sum(theirs for theirs, _ in smallest_first)
+    for theirs, wanted in smallest_first:
         if wanted >= total * theirs / weights:
             break
         total, weights = total - wanted, weights - theirs
@@ -48,14 +49,12 @@ def portion(total: float, weight: float, others: Iterable[tuple[float, float]]) 
 
 
 def divide(total: float, demands: Mapping[K, Demand]) -> dict[K, float]:
-    """Each one's limit. An idle one is given its share too, so that it can start."""
-    active = {key: demand for key, demand in demands.items() if demand.rate}
-    return {
-        key: portion(
-            total, own.weight, ((d.weight, d.wanted) for k, d in active.items() if k != key)
-        )
-        for key, own in demands.items()
-    }
+    """Returns each sender's rate limit. An idle sender gets one too, so that it can start."""
+    active, limits = {key: demand for key, demand in demands.items() if demand.rate}, {}
+    for key, own in demands.items():
+        others = ((demand.weight, demand.wanted) for k, demand in active.items() if k != key)
+        limits[key] = fair_share(total, own.weight, others)
+    return limits
 
 
 class RailShares:
@@ -67,35 +66,32 @@ class RailShares:
         self._probing = False
 
     def limits(self, jobs: Mapping[K, Demand], now: float) -> dict[K, float]:
-        """For the jobs that need one. Call it at even intervals."""
+        """Returns the rate limits of the jobs that must be paced. Call it at regular intervals."""
         total = sum(job.rate for job in jobs.values())
         self._totals.append(total)
-        # Reports are not in step, so a single sum can count the same moment twice.
+        # Ranks report at different times, so a single sum can overestimate the capacity.
         self._capacity = max(self._capacity, min(self._totals))
         active = {key: job for key, job in jobs.items() if job.rate}
-        if len(active) < 2 or not any(job.by_network for job in active.values()):
+        if len(active) < 2 or not any(job.congested for job in active.values()):
             self._probed_at, self._full_at, self._probing = now, now, False
             return {}
         if self._is_probing(total, now):
             return {}
 
-        def behind(key: K) -> float:
-            return (
-                active[key].rate / active[key].weight / (HYSTERESIS if key == self._unpaced else 1)
-            )
+        def weighted_rate(key: K) -> float:
+            bias = HYSTERESIS if key == self._unpaced else 1
+            return active[key].rate / active[key].weight / bias
 
-        self._unpaced = min((key for key in active if active[key].by_network), key=behind)
+        self._unpaced = min((key for key in active if active[key].congested), key=weighted_rate)
         shares = divide(statistics.median(self._totals), active)
-        # The unpaced job may be held back further on, where no share of this rail would help it.
+        # The unpaced job's bottleneck may lie beyond this rail, where slowing the others would not
+        # help it. So a job may also use the spare capacity, if that clearly exceeds its fair share.
         spare = divide(self._capacity, {k: Demand(d.weight, d.rate) for k, d in active.items()})
         fair = self._capacity / sum(job.weight for job in active.values())
-        return {
-            key: max(
-                shares[key], spare[key] * (spare[key] > fair * job.weight * HEADROOM), LEAST_RATE
-            )
-            for key, job in active.items()
-            if key != self._unpaced
-        }
+        for key, job in active.items():
+            if spare[key] > fair * job.weight * HEADROOM:
+                shares[key] = max(shares[key], spare[key])
+        return {key: max(shares[key], LEAST_RATE) for key in active if key != self._unpaced}
 
     def _is_probing(self, total: float, now: float) -> bool:
         if total >= 0.9 * self._capacity:

@@ -84,15 +84,15 @@ def attached(daemon):
 
 
 def connect(daemon):
-    link = daemon.context.socket(zmq.DEALER)
-    link.connect(f"ipc://{daemon.socket}")
-    return link
+    sock = daemon.context.socket(zmq.DEALER)
+    sock.connect(f"ipc://{daemon.socket}")
+    return sock
 
 
-def exchange(link, data):
-    link.send(data)
-    assert link.poll(10_000)
-    return protocol.unpack(link.recv(), protocol.Reply)
+def exchange(sock, data):
+    sock.send(data)
+    assert sock.poll(10_000)
+    return protocol.unpack(sock.recv(), protocol.Reply)
 
 
 def mutated(value, chance):
@@ -113,7 +113,7 @@ def fuzzed(chance):
 
 
 def test_malformed_oversized_and_endless_messages(served):
-    link, chance = connect(served), random.Random(1)
+    sock, chance = connect(served), random.Random(1)
     for request, cause in [
         (b"\xc1garbage", "cannot read"),
         (b"\x82\xa7version\x01\xa4body" + b"\x91" * 60_000, "cannot read"),
@@ -123,21 +123,21 @@ def test_malformed_oversized_and_endless_messages(served):
         (protocol.pack(protocol.FindRoutes([RAIL] * 1000, [], False)), "length <= 64"),
         (protocol.pack(SAMPLES[4]), "not attached"),
     ]:
-        assert cause in exchange(link, request).reason
+        assert cause in exchange(sock, request).reason
     reasons = set()
-    for _ in range(25):  # a connection that has attached has an allowance of its own
-        with connect(served) as link:
-            exchange(link, protocol.pack(SAMPLES[3]))
+    for _ in range(25):  # a connection that has attached has a rate limit of its own
+        with connect(served) as sock:
+            exchange(sock, protocol.pack(SAMPLES[3]))
             for _ in range(80):
-                link.send(fuzzed(chance))
-                while link.poll(1):
-                    reasons.add(getattr(protocol.unpack(link.recv(), protocol.Reply), "reason", ""))
+                sock.send(fuzzed(chance))
+                while sock.poll(1):
+                    reasons.add(getattr(protocol.unpack(sock.recv(), protocol.Reply), "reason", ""))
     assert len(reasons) > 50
     assert not [reason for reason in reasons if "has failed" in reason]
 
-    link = connect(served)
-    link.send(bytes(protocol.LARGEST_MESSAGE + 1))
-    assert not link.poll(300)
+    sock = connect(served)
+    sock.send(bytes(protocol.LARGEST_MESSAGE + 1))
+    assert not sock.poll(300)
     with socket.socket(socket.AF_UNIX) as raw, pytest.raises(ConnectionError):  # noqa: PT012
         raw.connect(served.socket)
         raw.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48))
@@ -147,15 +147,15 @@ def test_malformed_oversized_and_endless_messages(served):
 
 
 def test_floods_and_wrong_keys(served):
-    link = connect(served)
+    sock = connect(served)
     request = protocol.pack(protocol.FindRoutes([RAIL], [RAIL], True))
-    replies = [exchange(link, request) for _ in range(3 * admission.USER_BURST)]
+    replies = [exchange(sock, request) for _ in range(3 * admission.USER_BURST)]
     assert protocol.Refused("too many requests", True) in replies
-    link.sndtimeo = 1000
+    sock.sndtimeo = 1000
     with suppress(zmq.Again):
         for _ in range(20_000):  # and it reads no reply
-            link.send(protocol.pack(protocol.GetStatus()))
-    link.close()
+            sock.send(protocol.pack(protocol.GetStatus()))
+    sock.close()
 
     with ExitStack() as stack:
         crowd = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(600)]
@@ -167,13 +167,13 @@ def test_floods_and_wrong_keys(served):
                 pass
 
     def answered(secret, server):
-        with served.context.socket(zmq.REQ) as link:
+        with served.context.socket(zmq.REQ) as sock:
             if secret:
-                link.curve_secretkey, link.curve_publickey = secret, zmq.curve_public(secret)
-                link.curve_serverkey = zmq.curve_public(server)
-            link.connect(f"tcp://127.0.0.1:{served.port}")
-            link.send(protocol.pack(SAMPLES[0]))
-            return link.poll(5000 if secret == server else 300) and link.recv()
+                sock.curve_secretkey, sock.curve_publickey = secret, zmq.curve_public(secret)
+                sock.curve_serverkey = zmq.curve_public(server)
+            sock.connect(f"tcp://127.0.0.1:{served.port}")
+            sock.send(protocol.pack(SAMPLES[0]))
+            return sock.poll(5000 if secret == server else 300) and sock.recv()
 
     other = zmq.curve_keypair()[1]
     assert not any(
@@ -186,11 +186,11 @@ def as_a_stranger(path, job, results):
     from bpcm.daemon.client import ask_daemon
 
     os.setuid(65534)
-    with zmq.Context() as context, context.socket(zmq.DEALER) as link:
-        link.connect(f"ipc://{path}")
+    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
+        sock.connect(f"ipc://{path}")
         ask_daemon(path, protocol.Deregister(job, 0))
         refusal = ask_daemon(path, protocol.GetTrace(job, uid=0)).reason
-        exchange(link, protocol.pack(protocol.Attach(job, "impostor", 0, 2, 0.01, [], [])))
+        exchange(sock, protocol.pack(protocol.Attach(job, "impostor", 0, 2, 0.01, [], [])))
         time.sleep(0.3)
         [node] = ask_daemon(path, protocol.GetStatus()).nodes
         results.put((refusal, [(each.user, each.weight, len(each.ranks)) for each in node.jobs]))

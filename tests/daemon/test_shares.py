@@ -18,7 +18,7 @@ import bpcm
 from bpcm.config import load_config
 from bpcm.daemon.cores import Placement, Thread, place
 from bpcm.daemon.server import serve
-from bpcm.daemon.shares import Demand, RailShares, portion
+from bpcm.daemon.shares import Demand, RailShares, fair_share
 from testbed.daemons import Daemon, sockets_of
 from testbed.faults import sums_until_told
 from testbed.ranks import Ranks, run
@@ -28,8 +28,8 @@ WEIGHTS = st.floats(0.01, 100)
 
 
 @given(WEIGHTS, st.lists(st.tuples(WEIGHTS, st.floats(0, 2) | st.just(math.inf)), max_size=6))
-def test_a_portion_is_the_weighted_max_min_share(weight, others):
-    level = portion(1, weight, others) / weight
+def test_a_fair_share_is_the_weighted_max_min_share(weight, others):
+    level = fair_share(1, weight, others) / weight
     assert level * weight + sum(min(wanted, level * w) for w, wanted in others) == pytest.approx(1)
 
 
@@ -40,7 +40,10 @@ def simulate(weights, most, capacity):
         time = tick / 5
         wants = [min(m, limits.get(job, math.inf)) for job, m in enumerate(most(time))]
         rates = [
-            min(want, portion(capacity(time), 1, ((1, w) for w in wants[:job] + wants[job + 1 :])))
+            min(
+                want,
+                fair_share(capacity(time), 1, ((1, w) for w in wants[:job] + wants[job + 1 :])),
+            )
             for job, want in enumerate(wants)
         ]
         paced = [rate >= limits.get(job, math.inf) * 0.999 for job, rate in enumerate(rates)]
