@@ -1,4 +1,4 @@
-"""Settings: /etc/bpcm/bpcm.toml, then BPCM_CONFIG, then the environment, then arguments."""
+"""Settings. Later sources override: /etc/bpcm/bpcm.toml, BPCM_CONFIG, variables, arguments."""
 
 import os
 import tomllib
@@ -21,9 +21,9 @@ def _setting(default: Any, read: Callable[[object], object], variable: str = "")
 
 @dataclass(frozen=True)
 class Rule:
-    """Settings for the operations that it matches. Ranges include both ends."""
+    """A [[rule]] table: settings for the operations that match. Ranges include both ends."""
 
-    #: Where it was written, for messages.
+    #: Where the rule was written, for error messages.
     source: str = field(compare=False)
     collective: str | None = _setting(None, parse.name)
     min_size: int = _setting(0, parse.size)
@@ -52,11 +52,11 @@ class Rule:
 
 @dataclass(frozen=True)
 class Cap:
-    """The most that the jobs it matches may send together on each of a node's rails."""
+    """A [[cap]] table: limits the matching jobs' weights, or their total rate on each rail."""
 
     source: str = field(compare=False)
     user: str | None = _setting(None, parse.user)
-    #: A pattern for the job's name, as in a shell.
+    #: A glob pattern for the job's name.
     job: str = _setting("*", parse.text)
     rate: float | None = _setting(None, parse.rate)
     max_weight: float | None = _setting(None, parse.weight)
@@ -91,13 +91,13 @@ class Config:
     near_rails: tuple[str, ...] = _setting((), parse.names, "BPCM_NEAR_RAILS")
     weight: float = _setting(1.0, parse.weight, "BPCM_WEIGHT")
     job_name: str | None = _setting(None, parse.text, "BPCM_JOB_NAME")
-    cores: int = _setting(4, parse.count_or_none)
+    cores: int = _setting(4, parse.count_or_zero)
     history: str | None = _setting(None, parse.text)
     key_file: str | None = _setting(None, parse.text)
     listen: tuple[str, int | None] | None = _setting(None, parse.address)
     peers: tuple[tuple[str, int | None], ...] = _setting((), parse.addresses)
     metrics: tuple[str, int | None] | None = _setting(None, parse.address)
-    #: Those of later sources come first.
+    #: Caps and rules from all sources are joined, with those of later sources first.
     cap: tuple[Cap, ...] = _setting((), parse.tables)
     rule: tuple[Rule, ...] = _setting((), parse.tables)
 
@@ -106,7 +106,7 @@ _TABLES: dict[str, type] = {"rule": Rule, "cap": Cap}
 
 
 def load_config(file: str | os.PathLike[str] | None = None, **arguments: object) -> Config:
-    """`file` takes the place of BPCM_CONFIG. Arguments that are None are left out."""
+    """`file` is read instead of BPCM_CONFIG. Arguments that are None are ignored."""
     sources = [read_file(SYSTEM_FILE)] if SYSTEM_FILE.exists() else []
     if file := file or os.environ.get("BPCM_CONFIG"):
         sources.append(read_file(Path(file)))
@@ -143,6 +143,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _settings(table: Mapping[str, object], source: str, folder: Path) -> dict[str, Any]:
+    """Parses one source of settings. Relative paths in it are relative to `folder`."""
     values = _parse(Config, table, source)
     plugins = (folder / os.path.expanduser(path) for path in values.get("plugins", ()))
     values["plugins"] = tuple(str(path.resolve()) for path in plugins)
@@ -155,16 +156,13 @@ def _settings(table: Mapping[str, object], source: str, folder: Path) -> dict[st
 
 
 def _parse(schema: type, table: Mapping[str, object], source: str) -> dict[str, Any]:
-    parsers = {
-        setting.name: setting.metadata["parse"] for setting in fields(schema) if setting.metadata
-    }
+    parsers = {each.name: each.metadata["parse"] for each in fields(schema) if each.metadata}
     values = {}
     for key, value in table.items():
         if key not in parsers and schema is not Config and hasattr(Config, key):
-            kind = schema.__name__.lower()
-            raise ConfigError(
-                f"{source}: {key} is no {kind}'s key; move it above the first [[{kind}]]"
-            )
+            header = f"[[{schema.__name__.lower()}]]"
+            text = f"{key} is a top-level key; move it above the first {header}"
+            raise ConfigError(f"{source}: {text}")
         if key not in parsers:
             raise ConfigError(f"{source}: unknown key {key!r}; {suggest(key, parsers)}")
         try:

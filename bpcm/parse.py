@@ -1,4 +1,4 @@
-"""Reads a setting's value as people type it. Each raises ValueError, saying what it expected."""
+"""Parsers for the values of settings. Each raises a ValueError that says what it expected."""
 
 import os
 import re
@@ -24,9 +24,8 @@ def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
 def size(value: object) -> int:
     """4 MB is 4,000,000 bytes; 4 MiB and 4M are 4,194,304."""
     nbytes = _quantity(value, _BYTE_UNITS, '4194304, "4MiB" or "4 MB"')
-    if re.fullmatch(r"\s*\d+\.\d+\s*[bB]?\s*", str(value)) and (
-        nbytes % 1 or isinstance(value, str)
-    ):
+    is_decimal_bytes = re.fullmatch(r"\s*\d+\.\d+\s*[bB]?\s*", str(value))
+    if is_decimal_bytes and (nbytes % 1 or isinstance(value, str)):
         raise ValueError("expected whole bytes, or a unit such as MiB")  # 4.096 may mean 4096
     return round(nbytes)
 
@@ -111,10 +110,10 @@ def tables(value: object) -> list[Mapping[str, object]]:
 
 
 def rate(value: object) -> float:
-    """In bytes a second."""
+    """Returns bytes per second."""
     pattern = r"\s*(.*\d)\s*([kmgt]i?)(bits?|bytes?|b)(/s|ps)?\s*"
     match = re.fullmatch(pattern, str(value), re.IGNORECASE)
-    # "100 mb/s" may mean either.
+    # "100 mb/s" and "100 Mb" may mean either bits or bytes, so they are rejected.
     if not match or (
         match[3] == "b" and ((match[2].islower() and match[2] != "k") or not match[4])
     ):
@@ -136,19 +135,19 @@ def weight(value: object) -> float:
     return number
 
 
-def count_or_none(value: object) -> int:
+def count_or_zero(value: object) -> int:
     if not re.fullmatch(r"\s*\d{1,9}\s*", str(value)):
         raise ValueError("expected a whole number from 0 up")
     return int(str(value))
 
 
 def user(value: object) -> str:
-    """A name or a number."""
+    """A user name or a uid."""
     return str(value) if type(value) is int else text(value)
 
 
 def address(value: object) -> tuple[str, int | None]:
-    """A host, and the port that follows it, if one does."""
+    """Parses "host" or "host:port"."""
     given = text(value)
     match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.*-]+)(?::(\d{1,5}))?", given)
     if not match or not 0 < int(match[2] or 1) < 2**16:
@@ -157,7 +156,7 @@ def address(value: object) -> tuple[str, int | None]:
 
 
 def addresses(value: object) -> tuple[tuple[str, int | None], ...]:
-    """Also in Slurm's notation, as in "gpu[01-16,20]"."""
+    """Parses a list of addresses, and expands Slurm's host ranges such as "gpu[01-16,20]"."""
     entries = value if isinstance(value, list | tuple) else [value]
     pending = re.findall(r"(?:\[[^\]]*\]|[^\s,])+", " ".join(map(text, entries)))[::-1]
     found = []

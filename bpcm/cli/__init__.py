@@ -16,16 +16,13 @@ app = typer.Typer(
 app.command()(daemon.daemon)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
-for command in (
-    check.check,
-    status.status,
-    status.top,
-    trace.trace,
-    doctor.doctor,
-    topology.topology,
-    tune.tune,
-):
-    app.command()(command)
+app.command()(check.check)
+app.command()(status.status)
+app.command()(status.top)
+app.command()(trace.trace)
+app.command()(doctor.doctor)
+app.command()(topology.topology)
+app.command()(tune.tune)
 
 
 def main() -> None:

@@ -32,11 +32,10 @@ def bench(
     """Time a collective and check its results. Use --local, or run this as every rank of a job."""
     from bpcm.cli.measure import Benchmark
 
-    chosen = (
-        [size_option(size) for size in sizes.split(",")]
-        if sizes
-        else _series(min_bytes, max_bytes, factor)
-    )
+    if sizes:
+        chosen = [size_option(size) for size in sizes.split(",")]
+    else:
+        chosen = _series(min_bytes, max_bytes, factor)
     benchmark = Benchmark(collective, dtype, op, shared, iters, warmup)
     if local and not launched:
         relaunch(local)

@@ -49,12 +49,8 @@ def check(
             _explain(config, COLLECTIVES[collective or "allreduce"], layout, size_option(explain))
         return
 
-    known = [
-        a
-        for name in COLLECTIVES
-        if collective in (None, name)
-        for a in registry.algorithms(name).values()
-    ]
+    names = [collective] if collective else COLLECTIVES
+    known = [a for name in names for a in registry.algorithms(name).values()]
     if algorithm:
         chosen = [a for a in known if a.name == algorithm]
         if not chosen:
@@ -70,7 +66,7 @@ def check(
 
 
 def layouts(count: int) -> list[Layout]:
-    """One node, a node for each rank, and uneven nodes whose ranks interleave."""
+    """Layouts to prove: one node, a node per rank, four ranks per node, and uneven nodes."""
     placements = {(0,) * count, tuple(range(count)), tuple(r // 4 for r in range(count))}
     placements.add(tuple(r * r % 5 for r in range(count)))
     return [Layout.of(places) for places in sorted(placements)]
@@ -94,14 +90,14 @@ def _explain(config: Config, collective: Collective, layout: Layout, nbytes: int
     block = nbytes // collective.most_blocks(layout.size)
     choice = choose(config.rule, collective, layout, block, one_rail=len(config.rails or ()) == 1)
     print(f"{collective.name} of {nbytes} bytes; ranks: {layout.size}, nodes: {len(layout.nodes)}")
-    for key, value, otherwise in (
+    for key, value, default_source in (
         ("algorithm", choice.algorithm.name, "the quickest by the cost model"),
         ("segment", choice.segment, "the default"),
         ("window", choice.window, "the default"),
         ("rails", ", ".join(choice.rails or config.rails or ["all"]), "the job's"),
         ("codec", choice.codec.name if choice.codec else "none", "the default"),
     ):
-        print(f"  {key} = {value} ({choice.sources.get(key, otherwise)})")
+        print(f"  {key} = {value} ({choice.sources.get(key, default_source)})")
     print("  The cost model's estimates:")
     for seconds, candidate in registry.estimates(collective.name, Workload(layout, block)):
         print(f"    {candidate.name:<20}{seconds * 1e6:>12.1f} us")

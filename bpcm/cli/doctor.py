@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from bpcm.addresses import resolve
-from bpcm.cli.options import AsJson, Socket, nodes_from
+from bpcm.cli.options import AsJson, Socket, query_daemon
 from bpcm.cli.view import printable
 from bpcm.config import load_config
 from bpcm.daemon.protocol import GetStatus
@@ -31,23 +31,24 @@ def doctor(
     """Check this node's rails, UCX, RDMA and GPUDirect, and its reach to other nodes."""
     config, nodes = load_config(socket=socket), []
     with suppress(BpcmError):
-        nodes = nodes_from(socket, GetStatus())
-        nodes = nodes if peer else nodes_from(socket, GetStatus(cluster=True))
+        nodes = query_daemon(socket, GetStatus())
+        nodes = nodes if peer else query_daemon(socket, GetStatus(cluster=True))
     rails = nodes[0].rails if nodes and not config.rails else NodeService(config).rail_status()
-    others = [_known_by_address(each) for each in peer] if peer else nodes[1:]
+    others = [_node_at(each) for each in peer] if peer else nodes[1:]
     results = [*check_node(config, rails), *check_reach(rails, others, config.ports)]
     if not others:
         fix = "Give --peer, or set the daemon's key_file and peers."
         results.append(Result("warning", "reach", "no other node is known to try", fix))
     if as_json:
         print(json.dumps([result._asdict() for result in results], indent=2))
-    for result in [] if as_json else results:
-        print(printable(f"{result.level:<8} {result.subject}: {result.finding}"))
-        if result.fix:
-            print(printable(f"{'':<8} {result.fix}"))
+    else:
+        for result in results:
+            print(printable(f"{result.level:<8} {result.subject}: {result.finding}"))
+            if result.fix:
+                print(printable(f"{'':<8} {result.fix}"))
     raise typer.Exit(any(result.level == "problem" for result in results))
 
 
-def _known_by_address(peer: str) -> NodeStatus:
+def _node_at(peer: str) -> NodeStatus:
     address = ipaddress.ip_interface(resolve(peer))
     return NodeStatus(peer, rails=[RailStatus("", str(address), 0, None, None)])

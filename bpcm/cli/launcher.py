@@ -26,7 +26,7 @@ def launch(
     master_port: int | None = None,
     places: Sequence[tuple[dict[str, str], list[int]]] = (),
 ) -> int:
-    """`places` has each rank's variables and cores. Gives the first failed rank's status, or 0."""
+    """`places` holds each rank's variables and cores. Returns the first failure's status, or 0."""
     environment = {
         "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // ranks, 1)),
         **os.environ,
@@ -43,11 +43,11 @@ def launch(
     for local in range(ranks):
         rank = node_rank * ranks + local
         variables, cores = places[local] if places else ({}, [])
-        place = {"RANK": str(rank), "LOCAL_RANK": str(local)}
-        # In a session of its own, a rank gets the terminal's Ctrl-C once, from here.
+        rank_variables = {"RANK": str(rank), "LOCAL_RANK": str(local)}
+        # Without a new session, a rank would get Ctrl-C twice: from the terminal and from here.
         running[rank] = subprocess.Popen(
             command,
-            env=variables | environment | place,
+            env=variables | environment | rank_variables,
             start_new_session=True,
             preexec_fn=functools.partial(_prepare, cores),
         )
@@ -63,16 +63,11 @@ def _supervise(running: dict[int, subprocess.Popen[bytes]], received: list[int])
             if (code := process.poll()) is not None:
                 del running[rank]
                 if code and not status:
-                    how = (
-                        f"signal {-code} ({signal.strsignal(-code)})"
-                        if code < 0
-                        else f"status {code}"
-                    )
-                    print(f"bpcm: rank {rank} ended with {how}", file=sys.stderr)
+                    print(f"bpcm: rank {rank} ended with {_describe_exit(code)}", file=sys.stderr)
                     status = code if code > 0 else 128 - code
                     next_signal_at = time.monotonic() + GRACE_SECONDS
         number = received.pop() if received else None
-        if number:  # passed on; a rank may take its time, to save a checkpoint
+        if number:  # forward it and set no deadline, as a rank may be saving a checkpoint
             status = status or 128 + number
         elif time.monotonic() > next_signal_at:
             number = next(escalation, signal.SIGKILL)
@@ -82,10 +77,14 @@ def _supervise(running: dict[int, subprocess.Popen[bytes]], received: list[int])
     return status
 
 
+def _describe_exit(code: int) -> str:
+    return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
+
+
 def _prepare(cores: list[int]) -> None:
     if cores:
         os.sched_setaffinity(0, cores)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # it dies with us
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # die if the launcher dies
 
 
 def _free_port() -> int:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Array = np.ndarray[Any, Any]
 
-#: Inputs repeat with this period: a prime, so that a misplaced segment shows.
+#: Inputs repeat with this period. It is a prime, so that a misplaced segment gives wrong values.
 PERIOD = 4099
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -66,7 +66,7 @@ class Benchmark:
             require_op(op, dtype_name(self._dtype))
 
     def measure(self, comm: "Communicator", nbytes: int) -> Result:
-        """`nbytes` is that of the larger buffer, as in nccl-tests."""
+        """`nbytes` is the size of the larger buffer, as in nccl-tests."""
         collective, blocks = self._collective, self._collective.most_blocks(comm.size)
         count = 0 if collective.name == "barrier" else nbytes // self._dtype.itemsize // blocks
         inputs = (collective.input or collective.output).count(comm.size, comm.rank == 0)
@@ -102,23 +102,20 @@ class Benchmark:
 
     def _pattern(self, rank: int, block: int, size: int) -> Array:
         """Small integers. At most four ranks take part in a sum, so that every dtype is exact."""
-        values = np.random.default_rng([rank, block]).integers(
-            0, 2 if self._dtype.kind == "b" else 4, PERIOD
-        )
+        limit = 2 if self._dtype.kind == "b" else 4
+        values = np.random.default_rng([rank, block]).integers(0, limit, PERIOD)
         takes_part = ((np.arange(PERIOD) + rank) % size < 4) | (not self._collective.reduces)
         return np.where(takes_part, values, int(self._op in ("prod", "min", "band")))
 
     def _expected(self, comm: "Communicator", count: int) -> Array:
         collective = self._collective
-        expected = np.empty(
-            (collective.output.count(comm.size, comm.rank == 0), count), self._dtype
-        )
+        outputs = collective.output.count(comm.size, comm.rank == 0)
+        expected = np.empty((outputs, count), self._dtype)
+        combine = _UFUNCS[self._op if collective.reduces else "sum"]
         for block in range(len(expected)):
             origins = collective.origins(comm.rank, block, comm.size, 0)
             patterns = (self._pattern(*origin, comm.size) for origin in origins)
-            total: Array = functools.reduce(
-                _UFUNCS[self._op if collective.reduces else "sum"], patterns
-            )
+            total: Array = functools.reduce(combine, patterns)
             averaged = collective.reduces and self._op == "avg"
             expected[block] = np.resize(total / len(origins) if averaged else total, count)
         return expected

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Options and helpers that several commands share."""
 
 import sys
 from typing import Annotated, NoReturn
@@ -18,7 +18,7 @@ WholeCluster = Annotated[bool, Option("--cluster", help="All of the daemon's pee
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Local = Annotated[int | None, Option(min=1, help="Start this many ranks on this node.")]
 Launched = Annotated[bool, Option(hidden=True)]
-#: A cluster with many dead nodes takes the daemon a while.
+#: The timeout for requests that may reach other nodes, where each dead node adds a delay.
 CLUSTER_SECONDS = 30
 
 
@@ -35,13 +35,12 @@ def size_option(text: str) -> int:
         raise ArgumentError(f"{text!r} is not a size: {error}") from None
 
 
-def nodes_from(socket: str | None, request: protocol.Message) -> list[NodeStatus]:
-    """Ask the daemon."""
+def query_daemon(socket: str | None, request: protocol.Message) -> list[NodeStatus]:
     seconds = CLUSTER_SECONDS if getattr(request, "cluster", True) else 5
     try:
         reply = ask_daemon(load_config(socket=socket).socket, request, seconds)
     except ConnectionError as error:
         raise BpcmError(str(error)) from None
     if not isinstance(reply, protocol.Status):
-        raise BpcmError(getattr(reply, "reason", "the daemon's answer makes no sense"))
+        raise BpcmError(getattr(reply, "reason", "the daemon sent an unexpected reply"))
     return reply.nodes

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from bpcm.cli.options import AsJson, Socket, WholeCluster, nodes_from
+from bpcm.cli.options import AsJson, Socket, WholeCluster, query_daemon
 from bpcm.cli.view import draw, printable
 from bpcm.daemon.protocol import GetStatus
 from bpcm.errors import BpcmError
@@ -18,7 +18,7 @@ from bpcm.errors import BpcmError
 
 def status(cluster: WholeCluster = False, as_json: AsJson = False, socket: Socket = None) -> None:
     """Show rails, jobs, and the ranks that others wait for."""
-    nodes = nodes_from(socket, GetStatus(cluster))
+    nodes = query_daemon(socket, GetStatus(cluster))
     if as_json:
         Console().print_json(data={"nodes": msgspec.to_builtins(nodes)}, ensure_ascii=True)
     else:
@@ -33,14 +33,13 @@ def top(
     socket: Socket = None,
 ) -> None:
     """Show the same as `status`, live, until Ctrl-C."""
-    picture: RenderableType = draw(nodes_from(socket, GetStatus(cluster)))
+    picture: RenderableType = draw(query_daemon(socket, GetStatus(cluster)))
     with suppress(KeyboardInterrupt), Live(screen=True, auto_refresh=False) as live:
         while True:
-            live.update(
-                Group(Text(time.strftime("%X; Ctrl-C quits"), "dim"), picture), refresh=True
-            )
+            heading = Text(time.strftime("%X; Ctrl-C quits"), "dim")
+            live.update(Group(heading, picture), refresh=True)
             time.sleep(interval)
             try:
-                picture = draw(nodes_from(socket, GetStatus(cluster)))
-            except BpcmError as error:  # it may be restarting
+                picture = draw(query_daemon(socket, GetStatus(cluster)))
+            except BpcmError as error:  # the daemon may be restarting
                 picture = Text(printable(error), "red")

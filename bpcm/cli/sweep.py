@@ -23,7 +23,7 @@ Settings = dict[str, Any]
 def sweep(
     comm: Communicator, benchmark: Benchmark, collective: str, nbytes: int
 ) -> tuple[Settings, float, float]:
-    """The best settings, their seconds, and those of the defaults."""
+    """Returns the best settings, their time in seconds, and the time with the default settings."""
 
     def seconds(settings: Settings) -> float:
         result = benchmark.measure(comm.with_rules(settings), nbytes)
@@ -31,9 +31,9 @@ def sweep(
             raise BpcmError(f"with {settings}, {result.wrong} elements were wrong")
         return result.time_us / 1e6
 
-    seconds({})  # so that the rails' rates are known
+    seconds({})  # a first run lets the lanes measure each rail's bandwidth
     ranked = sorted(_all_settings(comm, collective, nbytes), key=seconds)
-    # The best of many noisy times is mostly luck, so the first few are timed again, in turn.
+    # The best of many noisy times is mostly luck, so the fastest few are timed again, interleaved.
     finalists = [{}, *ranked[:FINALISTS]]
     rounds = [[seconds(each) for each in finalists] for _ in range(FINAL_ROUNDS)]
     default, *times = map(statistics.median, zip(*rounds, strict=True))
@@ -46,18 +46,17 @@ def _all_settings(comm: Communicator, collective: str, nbytes: int) -> Iterator[
     shapes = [
         {"segment": segment, "window": window}
         for segment, window in itertools.product(SEGMENTS, WINDOWS)
-        # Beyond this, a larger one changes nothing.
+        # A segment or window far larger than the buffer behaves like a smaller one.
         if (segment < 4 * nbytes or segment == SEGMENTS[0])
         and (segment * window < 4 * nbytes or window == WINDOWS[0])
     ]
-    for name, shape, rails in itertools.product(
-        registry.algorithms(collective), shapes, _sets_of_rails(comm)
-    ):
+    algorithms = registry.algorithms(collective)
+    for name, shape, rails in itertools.product(algorithms, shapes, _sets_of_rails(comm)):
         yield {"algorithm": name} | shape | rails
 
 
 def _sets_of_rails(comm: Communicator) -> list[Settings]:
-    """All, and all but rank 0's slowest, provided that every rank has rails of those names."""
+    """All rails; and, if every rank has the same rail names, all but rank 0's slowest rail."""
     rates = {path.rail: path.bytes_per_second or 0 for path in comm.paths()}
     names = " ".join(sorted(rates, key=rates.__getitem__)).encode().ljust(1024)
     comm.broadcast(theirs := np.frombuffer(names[:1024], np.uint8).copy())

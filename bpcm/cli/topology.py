@@ -9,13 +9,13 @@ from rich.tree import Tree
 from typer import Option
 
 from bpcm.cli.options import AsJson
-from bpcm.cli.placing import places_here
+from bpcm.cli.placing import place_on_this_node
 from bpcm.cli.view import add_row, printable, table
 from bpcm.errors import ArgumentError
 from bpcm.topology.machine import Device, Distance, Machine, read_machine
 from bpcm.topology.placement import best_ring
 
-_WAYS = {
+_DISTANCE_LABELS = {
     Distance.SWITCH: "switch",
     Distance.HOST_BRIDGE: "bridge",
     Distance.SOCKET: "socket",
@@ -37,7 +37,7 @@ def show(machine: Machine, count: int | None, as_json: bool) -> None:
             f"this node has {len(machine.gpus)} GPUs, not {count}. {machine.problem}"
         )
     ring = best_ring(machine.gpus, count or len(machine.gpus)) if machine.gpus else ()
-    chosen = places_here(machine, list(ring))
+    chosen = place_on_this_node(machine, list(ring))
     if as_json:
         found = {kind: [vars(d) for d in getattr(machine, kind)] for kind in ("gpus", "nics")}
         ranks = [{"gpu": gpu.index, "cores": cores, "rails": rails} for gpu, cores, rails in chosen]
@@ -45,20 +45,21 @@ def show(machine: Machine, count: int | None, as_json: bool) -> None:
     console = Console(highlight=False)
     console.print(_tree(machine))
     if len(machine.gpus) > 1:
-        links = table("", *(f"GPU {gpu.index}" for gpu in machine.gpus))
+        matrix = table("", *(f"GPU {gpu.index}" for gpu in machine.gpus))
         for gpu in machine.gpus:
-            add_row(links, f"GPU {gpu.index}", *(_way(gpu, other) for other in machine.gpus))
-        console.print("", links)
+            cells = (_interconnect(gpu, other) for other in machine.gpus)
+            add_row(matrix, f"GPU {gpu.index}", *cells)
+        console.print("", matrix)
     ranks_table = table("Rank", "GPU", "Cores", "Rails")
     for rank, (gpu, cores, rails) in enumerate(chosen):
-        add_row(ranks_table, rank, gpu.index, _spans(cores) or "any", ", ".join(rails) or "all")
+        add_row(ranks_table, rank, gpu.index, _cpu_list(cores) or "any", ", ".join(rails) or "all")
     return console.print("", ranks_table if chosen else Text(machine.problem or "There is no GPU."))
 
 
 def _tree(machine: Machine) -> Tree:
     root, devices = Tree("", hide_root=True), machine.gpus + machine.nics
     for numa in sorted({*machine.numa_nodes, *(device.numa for device in devices)}):
-        node = root.add(f"NUMA node {numa}: cores {_spans(machine.numa_nodes.get(numa, []))}")
+        node = root.add(f"NUMA node {numa}: cores {_cpu_list(machine.numa_nodes.get(numa, []))}")
         branches: dict[tuple[str, ...], Tree] = {}
         for device in sorted((d for d in devices if d.numa == numa), key=lambda d: d.path):
             if (bridge := device.path[:1]) not in branches:
@@ -71,12 +72,13 @@ def _tree(machine: Machine) -> Tree:
     return root
 
 
-def _way(gpu: Device, other: Device) -> str:
+def _interconnect(gpu: Device, other: Device) -> str:
     if gpu is other:
         return ""
-    return f"NV x{links}" if (links := gpu.nvlinks_to(other)) else _WAYS[gpu.distance(other)]
+    nvlinks = gpu.nvlinks_to(other)
+    return f"NV x{nvlinks}" if nvlinks else _DISTANCE_LABELS[gpu.distance(other)]
 
 
-def _spans(cores: list[int]) -> str:
+def _cpu_list(cores: list[int]) -> str:
     starts, ends = ([c for c in cores if c + step not in cores] for step in (-1, 1))
     return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(starts, ends, strict=True))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-from bpcm.cli.options import Socket, WholeCluster, nodes_from
+from bpcm.cli.options import Socket, WholeCluster, query_daemon
 from bpcm.cli.view import printable
 from bpcm.daemon.protocol import GetStatus, GetTrace
 from bpcm.daemon.reports import NodeStatus, RankReport
@@ -21,7 +21,7 @@ POLL_SECONDS = 0.1
 
 class Span(NamedTuple):
     start: int
-    length: int
+    duration: int
     name: str
     number: int | None
 
@@ -34,18 +34,18 @@ def trace(
     socket: Socket = None,
 ) -> None:
     """Record a running job's operations, as a timeline for ui.perfetto.dev."""
-    nodes = nodes_from(socket, GetStatus(cluster))
+    nodes = query_daemon(socket, GetStatus(cluster))
     chosen = _choose(nodes, job)
     hosting = [node for node in nodes if any(each.job == chosen for each in node.jobs)]
     recording = Recording(GetTrace(chosen, {}, [n.peer for n in hosting if n.peer is not None]))
-    recording.add(nodes_from(socket, recording.request))
+    recording.add(query_daemon(socket, recording.request))
     try:
         with output.open("w") as file:
             deadline = time.monotonic() + seconds
             with suppress(KeyboardInterrupt, BpcmError):  # what has been recorded is kept
                 while time.monotonic() < deadline:
                     time.sleep(POLL_SECONDS)
-                    recording.add(nodes_from(socket, recording.request))
+                    recording.add(query_daemon(socket, recording.request))
             json.dump({"traceEvents": list(recording.events())}, file)
     except OSError as error:
         raise ArgumentError(f"cannot write {output}: {error.strerror}") from None
@@ -71,42 +71,37 @@ class Recording:
         self.request, self.lost, self._began = request, 0, time.time_ns()
         self.spans: defaultdict[int, list[Span]] = defaultdict(list)
         self.hosts: dict[int, str] = {}
-        self._last: dict[int, RankReport | None] = {}
+        self._last_report: dict[int, RankReport | None] = {}
 
     def add(self, nodes: list[NodeStatus]) -> None:
         for host, rank in ((n.host, r) for n in nodes for job in n.jobs for r in job.ranks):
-            self.hosts[rank.rank], self._last[rank.rank] = host, rank.report
-            if line := rank.timeline:
-                self.request.cursors[rank.rank] = line.cursor
-                self.lost += line.lost
+            self.hosts[rank.rank], self._last_report[rank.rank] = host, rank.report
+            if timeline := rank.timeline:
+                self.request.cursors[rank.rank] = timeline.cursor
+                self.lost += timeline.lost
                 self.spans[rank.rank] += [
-                    Span(start, length, "".join(line.names[name : name + 1]), number)
-                    for name, number, start, length in line.spans
+                    Span(start, duration, "".join(timeline.names[name : name + 1]), number)
+                    for name, number, start, duration in timeline.spans
                 ]
 
     def events(self) -> Iterator[dict[str, Any]]:
         now = time.time_ns()
-        for rank, report in self._last.items():
+        for rank, report in self._last_report.items():
             if report and report.operation and report.stalled_seconds:
                 start = max(now - int(report.stalled_seconds * 1e9), self._began)
-                self.spans[rank].append(
-                    Span(start, now - start, f"unfinished: {report.operation}", None)
-                )
+                name = f"unfinished: {report.operation}"
+                self.spans[rank].append(Span(start, now - start, name, None))
         first = min((span.start for spans in self.spans.values() for span in spans), default=0)
         for rank, host in sorted(self.hosts.items()):
-            where = {"pid": rank + 1}  # Perfetto takes 0 for the kernel
-            yield where | {
-                "ph": "M",
-                "name": "process_name",
-                "args": {"name": f"rank {rank} on {host}"},
-            }
-            # Slices of one track must not overlap.
+            where = {"pid": rank + 1}  # Perfetto treats pid 0 as the kernel
+            title = {"name": f"rank {rank} on {host}"}
+            yield where | {"ph": "M", "name": "process_name", "args": title}
+            # Events on one track must not overlap, so each goes on the first track that is free.
             free_at: list[int] = []
             for span in sorted(self.spans[rank], key=lambda span: span.start):
-                track = next(
-                    (t for t, end in enumerate(free_at) if end <= span.start), len(free_at)
-                )
-                free_at[track : track + 1] = [span.start + span.length]
-                times = {"ts": (span.start - first) / 1e3, "dur": span.length / 1e3}
+                free = (track for track, end in enumerate(free_at) if end <= span.start)
+                track = next(free, len(free_at))
+                free_at[track : track + 1] = [span.start + span.duration]
+                times = {"ts": (span.start - first) / 1e3, "dur": span.duration / 1e3}
                 what = {"ph": "X", "name": span.name, "args": {"operation": span.number}}
                 yield where | {"tid": (rank + 1) * 1000 + track} | times | what

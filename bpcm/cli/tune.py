@@ -11,11 +11,11 @@ import bpcm
 from bpcm.cli.options import Launched, Local, relaunch, size_option
 from bpcm.errors import ArgumentError
 
+_OUTPUT = Path("tuned.toml")
+
 
 def tune(
-    output: Annotated[Path, Option("--output", "-o", help="It must not exist.")] = Path(
-        "tuned.toml"
-    ),
+    output: Annotated[Path, Option("--output", "-o", help="It must not exist.")] = _OUTPUT,
     sizes: Annotated[str, Option(help="Of the larger buffer.")] = "64KiB,1MiB,25MiB",
     collective: Annotated[str, Option("--collective", "-c")] = "allreduce",
     iters: Annotated[int, Option("--iters", "-n", min=1, help="Calls for each setting.")] = 3,
@@ -43,15 +43,11 @@ def tune(
                     found = ", ".join(f"{key} {value}" for key, value in settings.items())
                     times = f"{seconds * 1e6:.0f} us against the defaults' {default * 1e6:.0f}"
                     print(f"{nbytes} bytes: {times}; {found or 'the defaults stay'}", flush=True)
+                # Each rule reaches up to the geometric mean of its size and the next one.
                 low = rules[-1]["max_size"] + 1 if rules else nbytes // 4
                 high = math.isqrt(nbytes * larger) if larger else nbytes * 4
-                where = {
-                    "min_size": low,
-                    "max_size": high,
-                    "min_ranks": comm.size,
-                    "max_ranks": comm.size,
-                }
-                rules.append({"collective": collective} | where | settings)
+                rule = {"collective": collective, "min_size": low, "max_size": high}
+                rules.append(rule | {"min_ranks": comm.size, "max_ranks": comm.size} | settings)
         finally:
             if file:
                 with file:

@@ -7,15 +7,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bpcm.daemon.reports import JobStatus, NodeStatus, RailStatus, RankReport, RankStatus
+from bpcm.daemon.reports import JobStatus, NodeStatus, RailStatus, RailUse, RankReport, RankStatus
 
 MOST_RANKS_SHOWN = 16
-#: Each of a job's ranks, with its host.
-Placed = list[tuple[str, RankStatus]]
+HostsAndRanks = list[tuple[str, RankStatus]]
 
 
 def printable(text: object) -> str:
-    """Names come from other users, and must not steer the terminal."""
+    """Escapes control characters, with which another user's job name could control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -38,13 +37,13 @@ def add_row(to: Table, *cells: object, style: str = "") -> None:
 
 
 def draw(nodes: list[NodeStatus]) -> RenderableType:
-    jobs: defaultdict[tuple[str, str], Placed] = defaultdict(list)
-    about: dict[tuple[str, str], JobStatus] = {}
+    jobs: defaultdict[tuple[str, str], HostsAndRanks] = defaultdict(list)
+    info: dict[tuple[str, str], JobStatus] = {}
     for node in nodes:
         for job in node.jobs:
-            about[job.user, job.job] = job
+            info[job.user, job.job] = job
             jobs[job.user, job.job] += [(node.host, rank) for rank in job.ranks]
-    parts = [_rails(nodes), *(part for key in jobs for part in _job(about[key], jobs[key]))]
+    parts = [_rails(nodes), *(part for key in jobs for part in _job(info[key], jobs[key]))]
     return Group(*parts, *[] if jobs else [Text("\nNo job is running.")])
 
 
@@ -54,9 +53,7 @@ def _rails(nodes: list[NodeStatus]) -> RenderableType:
         reports = [rank.report for job in node.jobs for rank in job.ranks if rank.report]
         for rail in node.rails:
             uses = [report.rails[rail.name] for report in reports if rail.name in report.rails]
-            state = _rail_state(
-                rail, sum(use.paths_dead for use in uses), any(u.paths_up for u in uses)
-            )
+            state = _rail_state(rail, uses)
             cells = rate(rail.bytes_per_second), rate(sum(use.bytes_per_second for use in uses))
             style = "" if state == "up" else "red"
             add_row(rails, node.host, rail.name, rail.address or "", state, *cells, style=style)
@@ -66,7 +63,8 @@ def _rails(nodes: list[NodeStatus]) -> RenderableType:
     return Group(rails, *problems)
 
 
-def _rail_state(rail: RailStatus, dead_paths: int, in_use: bool) -> str:
+def _rail_state(rail: RailStatus, uses: list[RailUse]) -> str:
+    dead_paths, in_use = sum(use.paths_dead for use in uses), any(use.paths_up for use in uses)
     if rail.address is None:
         return "down"
     if dead_paths and in_use:
@@ -74,10 +72,10 @@ def _rail_state(rail: RailStatus, dead_paths: int, in_use: bool) -> str:
     return "dead" if dead_paths or (rail.works is False and not in_use) else "up"
 
 
-def _job(job: JobStatus, placed: Placed) -> Iterator[RenderableType]:
+def _job(job: JobStatus, members: HostsAndRanks) -> Iterator[RenderableType]:
     heading = f"{job.name} ({job.job}) of {job.user}: {job.size} ranks, weight {job.weight:g}"
     yield Text("\n" + printable(heading), "bold")
-    reports = [rank.report for _, rank in placed if rank.report]
+    reports = [rank.report for _, rank in members if rank.report]
     lags = {lag.rank: lag for report in reports for lag in report.lagging}
     for failure in dict.fromkeys(filter(None, (report.failure for report in reports))):
         yield Text(printable(f"It has failed: {failure}"), "red")
@@ -85,19 +83,19 @@ def _job(job: JobStatus, placed: Placed) -> Iterator[RenderableType]:
         line = f"Lagging: rank {lag.rank} on {lag.host} {lag.problem}"
         yield Text(printable(line), "red")
 
-    def of_interest(entry: tuple[str, RankStatus]) -> tuple[bool, float]:
+    def stragglers_first(entry: tuple[str, RankStatus]) -> tuple[bool, float]:
         rank = entry[1]
         return rank.rank not in lags, rank.report.waiting if rank.report else -1
 
-    shown = sorted(placed, key=of_interest)[:MOST_RANKS_SHOWN]
+    shown = sorted(members, key=stragglers_first)[:MOST_RANKS_SHOWN]
     ranks = table("Rank", "Host", "Pid", "Done", "Waiting", "Sending", "Limit", "Now")
     for host, rank in sorted(shown, key=lambda entry: entry[1].rank):
         cells = _rank_cells(rank.report) if rank.report else [""] * 4 + ["does not answer"]
         style = "red" if rank.rank in lags or not rank.report else ""
         add_row(ranks, rank.rank, host, rank.pid, *cells, style=style)
     yield ranks
-    if len(placed) > len(shown):
-        yield Text(f"and {len(placed) - len(shown)} ranks that wait more")
+    if len(members) > len(shown):
+        yield Text(f"and {len(members) - len(shown)} ranks that wait more")
 
 
 def _rank_cells(report: RankReport) -> list[object]:

@@ -19,7 +19,7 @@ from bpcm_transport.ethernet import ports
 
 TIMEOUT_SECONDS = 30
 _MACVLAN = "bpcm0"
-REPLY_PREFIX = "\0bpcm-lend-"
+REPLY_PREFIX = "\0bpcm-lend-"  # part of the wire protocol
 #: Runs in the new namespace. It sends back a packet socket, then loads the nftables rules it gets.
 _HELPER = """
 import os, socket

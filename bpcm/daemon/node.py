@@ -88,7 +88,7 @@ class Node:
         assert self._cluster
         peers = self._cluster.ask(range(len(self._cluster.peers)), protocol.GetStatus())
         ours, theirs = await asyncio.gather(self.status(), peers)
-        # One config file serves all nodes, so this one is likely among its own peers.
+        # Nodes usually share one config file, so this node is likely to be among its own peers.
         return protocol.Status([*ours.nodes, *(n for n in theirs if n.host != self._host)])
 
     async def _trace(self, request: protocol.GetTrace, client: Client) -> protocol.Reply:

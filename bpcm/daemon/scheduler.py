@@ -45,15 +45,15 @@ class Scheduler:
     def _publish_limits(self) -> None:
         ranks, now = list(self._registry.ranks.values()), time.monotonic()
         limits: dict[Rank, dict[str, float]] = {rank: {} for rank in ranks}
+        demands: defaultdict[str, dict[Job, dict[Rank, Demand]]] = defaultdict(dict)
         for rank in ranks:
             caps = (cap.max_weight for cap in self._config().cap if _matches(cap, rank))
             rank.cap_weight(filter(None, caps))
-        for _, rail in socket.if_nameindex():
-            jobs: defaultdict[Job, dict[Rank, Demand]] = defaultdict(dict)
-            for rank in ranks:
-                if rail in rank.info.rails or rail in rank.usage.rails:
-                    jobs[rank.job][rank] = _demand(rank, rail)
-            for job, limit in self._job_limits(rail, jobs, now).items() if jobs else ():
+            for rail in {*rank.info.rails, *rank.usage.rails}:
+                demands[rail].setdefault(rank.job, {})[rank] = _demand(rank, rail)
+        for rail in demands.keys() & {name for _, name in socket.if_nameindex()}:
+            jobs = demands[rail]
+            for job, limit in self._job_limits(rail, jobs, now).items():
                 for rank, share in divide(limit, jobs[job]).items():
                     limits[rank][rail] = max(share, LEAST_RATE)
         for rank in ranks:

@@ -120,7 +120,9 @@ async def _supervised(
 ) -> AsyncIterator[None]:
     """Runs `work` as a task. If it fails, the daemon exits with its error, to be restarted."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or signals.put_nowait(signal.SIGTERM))
+    task.add_done_callback(
+        lambda _: None if task.cancelled() else signals.put_nowait(signal.SIGTERM)
+    )
     try:
         yield
     finally:

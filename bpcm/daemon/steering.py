@@ -34,7 +34,8 @@ def steer(
         }
         local = {own.ip, *(address.ip for address in siblings.values())}
         # Any other host of the subnet will do as the destination of a route lookup.
-        remote = siblings and next((str(ip) for ip in own.network.hosts() if ip not in local), "")
+        hosts = own.network.hosts() if siblings else ()
+        remote = next((str(ip) for ip in hosts if ip not in local), None)
         if remote and not _leaves_by(rail, remote, ports[0]):
             commands = _commands(rail, ports)
             for command in commands:

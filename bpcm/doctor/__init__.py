@@ -1,4 +1,4 @@
-"""Checks that a node is fit for jobs, and says how to mend what is not."""
+"""Checks that a node is fit for jobs, and says how to fix each problem."""
 
 from typing import Literal, NamedTuple
 

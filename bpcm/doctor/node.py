@@ -19,51 +19,50 @@ _CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 _INSTALL = "Install BPCM with its cu12 or cu13 extra, whichever matches torch's CUDA."
 
 
-def check_node(config: Config, found: list[RailStatus], sysfs: Path = SYSFS) -> Iterator[Result]:
+def check_node(config: Config, rails: list[RailStatus], sysfs: Path = SYSFS) -> Iterator[Result]:
     yield _daemon(config)
-    yield from _rails(config, found)
+    yield from _rails(config, rails)
     if importlib.util.find_spec("ucxx"):
         yield Result("ok", "UCX", "UCXX is installed")
     else:
         yield Result("problem", "UCX", "UCXX is missing, so jobs run on one node only", _INSTALL)
-    with_verbs = [rail.name for rail in found if verbs.verbs_device(rail.name, sysfs / "class")]
+    with_verbs = [rail.name for rail in rails if verbs.verbs_device(rail.name, sysfs / "class")]
     uses_rdma = bool(with_verbs and config.rdma)
     folder = verbs.rdma_ucx(config.ucx) if uses_rdma else None
     yield _rdma(config, with_verbs, folder)
-    if len(with_verbs) * uses_rdma < len(found) and read(_CONGESTION_CONTROL).startswith("bbr"):
+    if len(with_verbs) * uses_rdma < len(rails) and read(_CONGESTION_CONTROL).startswith("bbr"):
         fix = "Run `sysctl net.ipv4.tcp_congestion_control=cubic`, or give routes `congctl cubic`."
         yield Result("warning", "TCP", "BBR, the default here, can halve a fast rail", fix)
-    if problem := verbs.memlock_problem():
-        finding, _, fix = problem.partition(". ")
-        yield Result("problem", "memlock", finding, fix) if uses_rdma else _unneeded("memlock")
-    else:
-        yield Result("ok", "memlock", "the limit is high enough for RDMA")
+    yield _memlock(uses_rdma)
     yield from _gpus(folder, sysfs)
 
 
-def _unneeded(subject: str) -> Result:
-    return Result("ok", subject, "it does not matter, as no rail uses RDMA")
+def _memlock(uses_rdma: bool) -> Result:
+    if not (problem := verbs.memlock_problem()):
+        return Result("ok", "memlock", "the limit is high enough for RDMA")
+    if not uses_rdma:
+        return Result("ok", "memlock", "it does not matter, as no rail uses RDMA")
+    finding, _, fix = problem.partition(". ")
+    return Result("problem", "memlock", finding, fix)
 
 
 def _daemon(config: Config) -> Result:
     try:
         ask_daemon(config.socket, protocol.GetStatus())
     except ConnectionError as error:
-        finding = f"{error}, so there are no shares and no status"
-        return Result(
-            "warning", "daemon", finding, "Run `systemctl restart bpcm`, or `bpcm daemon`."
-        )
+        fix = "Run `systemctl restart bpcm`, or `bpcm daemon`."
+        return Result("warning", "daemon", f"{error}, so there are no shares and no status", fix)
     return Result("ok", "daemon", f"it answers on {config.socket}")
 
 
-def _rails(config: Config, found: list[RailStatus]) -> Iterator[Result]:
-    for name in set(config.rails or ()) - {rail.name for rail in found}:
+def _rails(config: Config, rails: list[RailStatus]) -> Iterator[Result]:
+    for name in set(config.rails or ()) - {rail.name for rail in rails}:
         fix = f"Set rails to some of {', '.join(psutil.net_if_stats())}."
         yield Result("problem", name, "there is no such interface", fix)
-    if not found and not config.rails:
+    if not rails and not config.rails:
         finding = "there is no spare interface, so data would take the management network"
         yield Result("warning", "rails", finding, "Bring one up with an address, or set rails.")
-    for rail in found:
+    for rail in rails:
         if rail.address is None:
             fix = f"Check its cable, and run `ip link set {rail.name} up`."
             yield Result("problem", rail.name, "it is down, or has no address", fix)
@@ -71,11 +70,8 @@ def _rails(config: Config, found: list[RailStatus]) -> Iterator[Result]:
             fix = f"If its switch allows, run `ip link set {rail.name} mtu 9000` on every node."
             yield Result("warning", rail.name, f"MTU {rail.mtu} costs processor time", fix)
         else:
-            yield Result(
-                "ok",
-                rail.name,
-                f"it is up, as {rail.address or 'a link-layer rail'} with MTU {rail.mtu}",
-            )
+            address = rail.address or "a link-layer rail"
+            yield Result("ok", rail.name, f"it is up, as {address} with MTU {rail.mtu}")
 
 
 def _rdma(config: Config, with_verbs: list[str], folder: Path | None) -> Result:

@@ -1,4 +1,4 @@
-"""Whether another node can be reached over each rail. It needs nothing to listen there."""
+"""Checks that each rail reaches other nodes, at its full MTU. Nothing needs to listen there."""
 
 import ipaddress
 import socket
@@ -35,23 +35,22 @@ def check_reach(
 
 
 def _probe(ours: RailStatus, host: str, theirs: RailStatus, ports: tuple[int, int]) -> Result:
-    subject, port = f"{ours.name} to {host}", ports[1]  # the last is the least likely in use
+    subject, port = f"{ours.name} to {host}", ports[1]  # the last port is the least likely in use
     source, target = (ipaddress.ip_interface(rail.address or "").ip for rail in (ours, theirs))
 
     def answers(kind: int, nbytes: int = 0) -> bool:
-        """A refusal is an answer."""
-        with socket.socket(
-            socket.AF_INET if source.version == 4 else socket.AF_INET6, kind
-        ) as link:
-            link.settimeout(SECONDS)
+        """A TCP reset or an ICMP "port unreachable" also proves that the packet arrived."""
+        family = socket.AF_INET if source.version == 4 else socket.AF_INET6
+        with socket.socket(family, kind) as sock:
+            sock.settimeout(SECONDS)
             try:
-                link.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, ours.name.encode())
-                link.bind((str(source), 0))
-                link.connect((str(target), port))
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, ours.name.encode())
+                sock.bind((str(source), 0))
+                sock.connect((str(target), port))
                 if kind == socket.SOCK_DGRAM:
-                    link.setsockopt(*_MTU_DISCOVER[source.version], _NEVER_FRAGMENT)
-                    link.send(bytes(nbytes))
-                    link.recv(1)
+                    sock.setsockopt(*_MTU_DISCOVER[source.version], _NEVER_FRAGMENT)
+                    sock.send(bytes(nbytes))
+                    sock.recv(1)
             except OSError as error:
                 return isinstance(error, ConnectionRefusedError)
             return True

@@ -1,1 +1,1 @@
-"""How a node's cores, GPUs and NICs are joined, and where ranks should go on it."""
+"""A node's hardware topology (cores, GPUs and NICs), and the placement of ranks on it."""

@@ -1,4 +1,4 @@
-"""A node's GPUs and NICs, from sysfs and NVML, and what joins any two of them."""
+"""Reads a node's GPUs and NICs from sysfs and NVML, and estimates the bandwidth between them."""
 
 import re
 from collections import Counter
@@ -11,20 +11,22 @@ from typing import Any
 
 from bpcm.topology.sysfs import SYSFS, cores_in, read
 
-#: GB/s each way, of one NVLink and of a PCIe link that says nothing of itself.
+#: GB/s in each direction: of one NVLink, and of a PCIe link that does not report its speed.
 NVLINK_SPEED, USUAL_PCIE_SPEED = 25.0, 16.0
 MOST_NVLINKS = 36
 SWITCH = "NVSwitch"
 
 
 class Distance(IntEnum):
+    """The closest thing that two devices share. SOCKET is a CPU socket, or NUMA node."""
+
     SWITCH = 0
     HOST_BRIDGE = 1
     SOCKET = 2
     MACHINE = 3
 
 
-#: What is left of a PCIe link's speed between two devices. Only the order of these matters much.
+#: The fraction of PCIe bandwidth that remains at each distance. Only their order matters much.
 _PENALTY = {
     Distance.SWITCH: 1,
     Distance.HOST_BRIDGE: 0.7,
@@ -36,13 +38,13 @@ _PENALTY = {
 @dataclass(frozen=True, eq=False)
 class Device:
     name: str
-    #: From the host bridge down to its own PCI address.
+    #: The PCI addresses from the host bridge down to the device.
     path: tuple[str, ...]
     numa: int
     cores: tuple[int, ...]
     #: GB/s of the narrowest link on that path.
     speed: float
-    #: Of a GPU: its number in the order of the bus, and its NVLinks by where they lead.
+    #: For GPUs only: the index in PCI bus order, and the count of NVLinks to each remote device.
     index: int = -1
     uuid: str = ""
     nvlinks: Counter[str] = field(default_factory=Counter)
@@ -68,7 +70,7 @@ class Machine:
     numa_nodes: dict[int, list[int]]
     gpus: list[Device]
     nics: list[Device]
-    #: Why it may have GPUs that are not listed.
+    #: Why the GPUs could not be listed, if they could not.
     problem: str = ""
 
 
@@ -76,9 +78,9 @@ def read_machine(sysfs: Path = SYSFS, nvml: Any = None) -> Machine:
     folders = sysfs.glob("devices/system/node/node[0-9]*")
     nodes = {int(folder.name[4:]): cores_in(folder / "cpulist") for folder in folders}
     nics = [
-        _device(link.parent.name, link.resolve())
-        for link in sorted(sysfs.glob("class/net/*/device"))
-        if _pci_path(link.resolve())
+        _device(symlink.parent.name, symlink.resolve())
+        for symlink in sorted(sysfs.glob("class/net/*/device"))
+        if _pci_path(symlink.resolve())
     ]
     gpus, problem = [], ""
     if nvml or (sysfs / "module/nvidia").exists():
@@ -101,16 +103,16 @@ def _gpus(sysfs: Path, nvml: Any) -> Iterator[Device]:
         handles = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
         addresses = [_address(nvml.nvmlDeviceGetPciInfo(handle)) for handle in handles]
         for index, (handle, address) in enumerate(zip(handles, addresses, strict=True)):
-            links: Counter[str] = Counter()
+            nvlinks: Counter[str] = Counter()
             for link in range(MOST_NVLINKS):
-                with suppress(nvml.NVMLError):  # it has no such link
+                with suppress(nvml.NVMLError):  # the GPU has no such NVLink
                     if nvml.nvmlDeviceGetNvLinkState(handle, link):
                         far = _address(nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))
                         is_switch = nvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) == 2
-                        links[SWITCH if is_switch else far] += 1
+                        nvlinks[SWITCH if is_switch else far] += 1
             folder = (sysfs / "bus/pci/devices" / address).resolve()
-            about = {"index": index, "uuid": nvml.nvmlDeviceGetUUID(handle), "nvlinks": links}
-            yield _device(nvml.nvmlDeviceGetName(handle), folder, **about)
+            name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
+            yield _device(name, folder, index=index, uuid=uuid, nvlinks=nvlinks)
     finally:
         nvml.nvmlShutdown()
 
@@ -124,11 +126,11 @@ def _pci_path(folder: Path) -> list[Path]:
     return [each for each in (*reversed(folder.parents), folder) if re.fullmatch(names, each.name)]
 
 
-def _device(name: str, folder: Path, **about: Any) -> Device:
+def _device(name: str, folder: Path, **gpu_fields: Any) -> Device:
     path = _pci_path(folder)
     speeds = []
     for each in path:
-        # An idle link slows down, so its present speed says nothing.
+        # An idle PCIe link lowers its speed to save power, so the maximum speed is used.
         rate = read(each / "max_link_speed").partition(" GT/s")[0]
         lanes = read(each / "current_link_width")
         with suppress(ValueError):
@@ -136,4 +138,4 @@ def _device(name: str, folder: Path, **about: Any) -> Device:
     numa = max(int(read(path[-1] / "numa_node") or 0), 0)
     cores = cores_in(path[-1] / "local_cpulist")
     speed = min(filter(None, speeds), default=USUAL_PCIE_SPEED)
-    return Device(name, tuple(each.name for each in path), numa, tuple(cores), speed, **about)
+    return Device(name, tuple(each.name for each in path), numa, tuple(cores), speed, **gpu_fields)

@@ -1,24 +1,24 @@
-"""Which GPUs a node's ranks should take, in which order, and with which cores and rails."""
+"""Chooses the GPUs for a node's ranks, their ring order, and each rank's cores and rails."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from bpcm.topology.machine import Device, Machine
 
-#: Partial rings that are kept at each length. That is all of them for up to eight GPUs.
+#: The width of the beam search for a ring. The search is exhaustive for up to eight GPUs.
 BEAM = 400
 Ring = tuple[Device, ...]
 
 
-class Place(NamedTuple):
+class RankPlacement(NamedTuple):
     gpu: Device
-    #: None of either: any will do.
+    #: An empty list means no restriction.
     cores: list[int]
     rails: list[str]
 
 
-def merit(ring: Ring, closed: bool = True) -> tuple[float, ...]:
-    """Its slowest hop, then all its hops, then what its GPUs can copy to the host at once."""
+def ring_score(ring: Ring, closed: bool = True) -> tuple[float, ...]:
+    """The slowest hop's bandwidth, then the sum of all hops, then the bandwidth to the host."""
     following = ring[1:] + ring[:1] * (closed and len(ring) > 1)
     hops = [round(a.speed_to(b), 3) for a, b in zip(ring, following, strict=False)]
     uplinks = {gpu.path[:2]: gpu.speed for gpu in sorted(ring, key=lambda gpu: gpu.speed)}
@@ -26,7 +26,7 @@ def merit(ring: Ring, closed: bool = True) -> tuple[float, ...]:
 
 
 def best_ring(gpus: Sequence[Device], count: int) -> Ring:
-    """A ring starts with its lowest GPU, and ties go to lower numbers."""
+    """Finds the best ring of `count` GPUs. It starts at its lowest index; ties go to low ones."""
     rings: list[Ring] = [(gpu,) for gpu in gpus[: len(gpus) - count + 1]]
     for _ in range(count - 1):
         longer = [
@@ -36,29 +36,29 @@ def best_ring(gpus: Sequence[Device], count: int) -> Ring:
             if gpu.index > ring[0].index and gpu not in ring
         ]
         distinct: dict[object, Ring] = {}
-        for ring in sorted(longer, key=lambda ring: _rank(ring, closed=False), reverse=True):
+        for ring in sorted(longer, key=lambda ring: _sort_key(ring, closed=False), reverse=True):
             distinct.setdefault((frozenset(ring), ring[-1]), ring)
         rings = list(distinct.values())[:BEAM]
-    return max(rings, key=_rank)
+    return max(rings, key=_sort_key)
 
 
-def _rank(ring: Ring, closed: bool = True) -> tuple[float, ...]:
-    return *merit(ring, closed), *(-gpu.index for gpu in ring)
+def _sort_key(ring: Ring, closed: bool = True) -> tuple[float, ...]:
+    return *ring_score(ring, closed), *(-gpu.index for gpu in ring)
 
 
-def places(
+def place_ranks(
     machine: Machine, ring: Sequence[Device], rails: Collection[str], allowed: Collection[int]
-) -> list[Place]:
+) -> list[RankPlacement]:
     nics = [nic for nic in machine.nics if nic.name in rails]
     near = [
         [nic.name for nic in nics if gpu.distance(nic) == min(map(gpu.distance, nics))]
         for gpu in ring
     ]
-    # Keeping to near rails must leave none idle, nor give one more to carry than another.
+    # Ranks are confined to their nearest rails only if that loads every rail equally.
     load = {rail: sum(1 / len(own) for own in near if rail in own) for rail in rails}
     is_even = load and max(load.values()) - min(load.values()) < 1e-9
     return [
-        Place(
+        RankPlacement(
             gpu,
             sorted(set(gpu.cores).intersection(allowed)) if len(machine.numa_nodes) > 1 else [],
             own if is_even and len(own) < len(rails) else [],
@@ -68,13 +68,11 @@ def places(
 
 
 def visible_gpus(machine: Machine, setting: str) -> list[Device]:
-    """Those that CUDA_VISIBLE_DEVICES names, in its order; none if it names anything else."""
-    found = [
-        [
-            gpu
-            for gpu in machine.gpus
-            if name == str(gpu.index) or (name and gpu.uuid.startswith(name))
-        ]
-        for name in map(str.strip, setting.split(","))
-    ]
-    return [gpus[0] for gpus in found] if all(len(gpus) == 1 for gpus in found) else []
+    """The GPUs that CUDA_VISIBLE_DEVICES names, in its order. Empty if any entry is unknown."""
+    visible = []
+    for name in map(str.strip, setting.split(",")):
+        found = [g for g in machine.gpus if name == str(g.index) or g.uuid.startswith(name)]
+        if not name or len(found) != 1:
+            return []
+        visible += found
+    return visible

@@ -1,4 +1,4 @@
-"""What Linux says about where devices are."""
+"""Reads the locality of devices from sysfs."""
 
 from pathlib import Path
 
@@ -10,13 +10,13 @@ def cores_near_interface(name: str, sysfs: Path = SYSFS) -> list[int]:
 
 
 def cores_in(file: Path) -> list[int]:
-    """From a list such as 0-3,8-11; none if there is no such file."""
+    """Parses a CPU list such as 0-3,8-11. Returns no cores if the file is missing."""
     spans = (span.partition("-") for span in read(file).split(",") if span)
     return [core for first, _, last in spans for core in range(int(first), int(last or first) + 1)]
 
 
 def read(file: Path) -> str:
-    """Many of these files are missing or unreadable on one device or another."""
+    """Returns "" if the file is missing or unreadable, as many are for one device or another."""
     try:
         return file.read_text().strip()
     except (OSError, ValueError):

@@ -14,7 +14,7 @@ from bpcm.cli.launcher import launch
 from bpcm.cli.placing import placement
 from bpcm.cli.topology import show
 from bpcm.topology.machine import SWITCH, Device, read_machine
-from bpcm.topology.placement import best_ring, merit
+from bpcm.topology.placement import best_ring, ring_score
 from testbed.ranks import run
 from tests.cli.test_commands import BPCM, succeed
 from tests.support import check_sum
@@ -155,7 +155,8 @@ def test_no_ring_has_a_faster_slowest_hop(slots, data):
     ]
     count = data.draw(st.integers(1, len(gpus)))
     assert (
-        merit(best_ring(gpus, count))[0] == max(map(merit, itertools.permutations(gpus, count)))[0]
+        ring_score(best_ring(gpus, count))[0]
+        == max(map(ring_score, itertools.permutations(gpus, count)))[0]
     )
 
 
