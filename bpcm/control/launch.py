@@ -1,4 +1,4 @@
-"""Reads a rank's place in the job from its launcher's variables."""
+"""Reads the rank, the job's size and rank 0's address from the launcher's variables."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class Launch:
 
 
 def read_launch(rank: int | None, size: int | None, host: str | None, port: int | None) -> Launch:
-    """What is given takes the place of the variable."""
+    """An argument that is not None overrides the corresponding variable."""
     names = next((names for names in _LAUNCHERS if names[1] in os.environ), _LAUNCHERS[0])
     rank = _number(names[0]) if rank is None else rank
     size = _number(names[1]) if size is None else size
@@ -61,6 +61,6 @@ def _first_slurm_host() -> str:
 
 
 def _slurm_port() -> int:
-    """Jobs that share a node must not meet each other."""
+    """Derives a port from the job step, so that jobs on one node do not join each other."""
     step = _number("SLURM_JOB_ID", 0) * 16 + _number("SLURM_STEP_ID", 0)
     return step and 20000 + step % 9000

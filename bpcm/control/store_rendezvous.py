@@ -1,10 +1,10 @@
 """The rendezvous in a torch.distributed store.
 
 The store outlives communicators and restarts, so anything in it may be a dead process's leftover.
-Nothing counted can tell old from new, because a replaced node counts from zero. Nonces do:
+A counter cannot tell old from new, because a replaced node counts from zero. So nonces are used:
 
 1. Rank 0 announces a round under a fresh nonce, and reads only that round's queue. So every hello
-   that it reads was posted after this meeting began.
+   that it reads was posted after this rendezvous began.
 2. Each other rank posts its hello, with a fresh nonce of its own, to whichever round is announced,
    and posts it again whenever the announcement changes. A round that is over ignores it.
 3. Rank 0 stores the outcome once, and points to it from a key named after each rank's nonce. A rank
@@ -20,22 +20,22 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from bpcm.control.meeting import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
+from bpcm.control.outcome import GRACE_SECONDS, Decide, Outcome, duplicate, missing, wrong_size
 from bpcm.control.protocol import ErrorReport, Hello, pack, unpack
 from bpcm.errors import StartupError
 
 _ANNOUNCEMENT = "bpcm/round"
-#: The last excuse that not every rank has heard.
-_EXCUSE = "bpcm/excuse"
+#: The hello of the last rank that could not start, and whose error did not reach every rank.
+_LAST_ERROR = "bpcm/excuse"  # the key that other versions of BPCM also read
 _UNREADABLE = ErrorReport.of(StartupError("the ranks run different versions of BPCM"))
 
 
 class _Request(msgspec.Struct):
     nonce: str
     rank: int
-    #: How much longer its sender waits.
+    #: How much longer the sender will wait.
     seconds_left: float
-    #: Packed apart, so that a rank whose hello has another format can still be answered.
+    #: Packed separately, so that rank 0 can still answer a version whose hello it cannot decode.
     hello: bytes
 
 
@@ -55,20 +55,20 @@ class StoreRendezvous:
         )
 
     def meet(self, hello: Hello, decide: Decide) -> Outcome:
-        return self._visit(hello) if self.rank else self._host(hello, decide)
+        return self._join(hello) if self.rank else self._serve(hello, decide)
 
-    def _visit(self, hello: Hello) -> Outcome:
+    def _join(self, hello: Hello) -> Outcome:
         store, nonce, posted_to = self._store, secrets.token_hex(16), None
         deadline, backoff = time.monotonic() + hello.seconds_left, _Backoff(self.size)
         while True:
             is_late = time.monotonic() > deadline + GRACE_SECONDS
             # The announcement is read first: rank 0 answers one round before it announces the
-            # next, so a hello that has been answered is never posted to a later meeting.
+            # next, so a hello that has been answered is never posted to a later round.
             announced = store.get(_ANNOUNCEMENT) if posted_to else _read(store, _ANNOUNCEMENT)
-            if place := _read(store, _answer_key(nonce)):
-                return unpack(store.get(place.decode()), Outcome) or _UNREADABLE
+            if key := _read(store, _answer_key(nonce)):
+                return unpack(store.get(key.decode()), Outcome) or _UNREADABLE
             if is_late:
-                self._leave_excuse(hello)
+                self._store_error(hello)
                 return hello.problem or self._missing([0], hello.seconds_left)
             if announced and announced != posted_to:
                 request = _Request(nonce, self.rank, deadline - time.monotonic(), pack(hello))
@@ -76,7 +76,7 @@ class StoreRendezvous:
                 posted_to, backoff = announced, _Backoff(self.size)
             backoff.sleep()
 
-    def _host(self, hello: Hello, decide: Decide) -> Outcome:
+    def _serve(self, hello: Hello, decide: Decide) -> Outcome:
         deadline, backoff = time.monotonic() + hello.seconds_left, _Backoff(self.size)
         round_ = _Round.announce(self._store)
         arrivals, failure = {0: _Arrival("", deadline, hello)}, hello.problem
@@ -84,7 +84,7 @@ class StoreRendezvous:
             for request in round_.requests():
                 theirs = unpack(request.hello, Hello) or replace(hello, problem=_UNREADABLE)
                 failure = failure or theirs.problem or wrong_size(theirs, self.size)
-                # The earlier one has died or given up, unless two processes have this rank.
+                # A rank came twice. If its first process is still alive, it is told of the clash.
                 if old := arrivals.get(request.rank):
                     round_.answer([old.nonce], duplicate(old.hello, theirs))
                 until = time.monotonic() + request.seconds_left
@@ -102,37 +102,38 @@ class StoreRendezvous:
             else:
                 backoff.sleep()
         round_.answer([new.nonce for rank, new in arrivals.items() if rank], failure)
-        if not self._tell_latecomers(round_, failure, set(arrivals), deadline):
-            self._leave_excuse(hello)
+        if not self._notify_late_ranks(round_, failure, set(arrivals), deadline):
+            self._store_error(hello)
         return failure
 
-    def _tell_latecomers(
-        self, round_: "_Round", failure: ErrorReport, told: set[int], deadline: float
+    def _notify_late_ranks(
+        self, round_: "_Round", failure: ErrorReport, notified: set[int], deadline: float
     ) -> bool:
-        """Whether all ranks came in time to be told."""
-        untold, backoff = set(range(self.size)) - told, _Backoff(self.size)
-        while untold and time.monotonic() < deadline:
+        """Sends `failure` to ranks as they arrive. False if some have not come by the deadline."""
+        remaining, backoff = set(range(self.size)) - notified, _Backoff(self.size)
+        while remaining and time.monotonic() < deadline:
             backoff.sleep()
-            # A rank that has been told and is here again has come for the next meeting.
-            late = [request for request in round_.requests() if request.rank in untold]
+            # A rank that was already notified is back for the next rendezvous, and must wait.
+            late = [request for request in round_.requests() if request.rank in remaining]
             round_.answer([request.nonce for request in late], failure)
-            untold.difference_update(request.rank for request in late)
-        return not untold
+            remaining.difference_update(request.rank for request in late)
+        return not remaining
 
-    def _leave_excuse(self, hello: Hello) -> None:
+    def _store_error(self, hello: Hello) -> None:
         if hello.problem:
-            self._store.set(_EXCUSE, pack(hello))
+            self._store.set(_LAST_ERROR, pack(hello))
 
     def _missing(self, ranks: list[int], seconds: float) -> ErrorReport:
-        """An excuse left in the store may be old, so it can explain a failure but cause none."""
-        failure, last = missing(ranks, seconds), unpack(_read(self._store, _EXCUSE), Hello)
-        if last and last.problem and last.rank in ranks:
-            failure.text += f". In this attempt or an earlier one, {last.problem.text}"
-        return failure
+        """The stored error may be stale, so it only adds to a timeout and never causes one."""
+        failure, last = missing(ranks, seconds), unpack(_read(self._store, _LAST_ERROR), Hello)
+        if not (last and last.problem and last.rank in ranks):
+            return failure
+        cause = f"In this attempt or an earlier one, {last.problem.text}"
+        return replace(failure, text=f"{failure.text}. {cause}")
 
 
 class _Round:
-    """The keys of one meeting: a queue of requests to rank 0, and its answers."""
+    """The keys of one rendezvous: a queue of requests to rank 0, and its answers."""
 
     def __init__(self, store: Any, nonce: bytes) -> None:
         self._store, self._prefix = store, f"bpcm/round/{nonce.hex()}"
@@ -146,16 +147,16 @@ class _Round:
         return cls(store, nonce)
 
     def post(self, request: _Request) -> None:
-        place = self._store.add(f"{self._prefix}/count", 1) - 1
-        self._store.set(f"{self._prefix}/{place}", pack(request))
+        slot = self._store.add(f"{self._prefix}/count", 1) - 1
+        self._store.set(f"{self._prefix}/{slot}", pack(request))
 
     def requests(self) -> list[_Request]:
-        """Those posted since the last call, oldest first."""
+        """Returns the requests that were posted since the last call, oldest first."""
         count = self._store.add(f"{self._prefix}/count", 0)
-        ready = self._unread + [f"{self._prefix}/{place}" for place in range(self._counted, count)]
+        ready = self._unread + [f"{self._prefix}/{slot}" for slot in range(self._counted, count)]
         self._counted, self._unread = count, []
         if ready and not self._store.check(ready):
-            # A rank has taken a place and not filled it yet. If it has died, it never will.
+            # A rank has reserved a slot but not written it yet. If it has died, it never will.
             keys, ready = ready, []
             for key in keys:
                 (ready if self._store.check([key]) else self._unread).append(key)
@@ -164,9 +165,9 @@ class _Round:
 
     def answer(self, nonces: list[str], outcome: Outcome) -> None:
         if nonces:
-            place = f"{self._prefix}/outcome/{nonces[0]}"
-            self._store.set(place, pack(outcome))
-            self._store.multi_set(list(map(_answer_key, nonces)), [place] * len(nonces))
+            key = f"{self._prefix}/outcome/{nonces[0]}"
+            self._store.set(key, pack(outcome))
+            self._store.multi_set(list(map(_answer_key, nonces)), [key] * len(nonces))
 
 
 def _answer_key(nonce: str) -> str:
@@ -174,15 +175,15 @@ def _answer_key(nonce: str) -> str:
 
 
 def _read(store: Any, key: str) -> bytes:
-    """Empty if the key is not there."""
+    """Returns b"" for a missing key, on which `store.get` would block."""
     return bytes(store.get(key)) if store.check([key]) else b""
 
 
 class _Backoff:
-    """Paces the polling of the store, whose own wait would ignore Ctrl-C."""
+    """Exponential backoff for polling the store, whose own blocking wait would ignore Ctrl-C."""
 
     def __init__(self, ranks: int) -> None:
-        # All ranks poll one server, so those of a large job do it more rarely.
+        # All ranks poll one server, so the longest pause grows with the job's size.
         self._pause, self._longest = 0.0005, min(max(ranks / 2000, 0.02), 0.4)
 
     def sleep(self) -> None:

@@ -58,7 +58,7 @@ class Simulation:
         return getattr(self.store, method)(keys, *args)
 
     def meet(self, rank, size, name, seconds=60, problem=None):
-        """An invitation lists the `name` of each hello that went into it."""
+        """The job info lists the `name` of each hello that went into it."""
         hello = Hello(VERSION, rank, size, name, "", "", {}, seconds)
         hello.problem = problem and ErrorReport("ConfigError", problem)
 
@@ -104,7 +104,7 @@ class Simulation:
 
             def process(rank, size=size):
                 for _ in range(chance.randint(1, 2)):
-                    problem = "old excuse" if chance.random() < 0.1 else None
+                    problem = "old error" if chance.random() < 0.1 else None
                     self.meet(rank, size, "dead", chance.choice([0.01, 60]), problem)
 
             self.run(
@@ -129,7 +129,7 @@ def simulation(monkeypatch):
     return simulation
 
 
-def test_meetings_in_a_row_after_any_leftovers(monkeypatch):
+def test_rendezvous_in_a_row_after_any_leftovers(monkeypatch):
     for seed in range(200):
         world = Simulation(seed, monkeypatch)
         world.leave_leftovers()
@@ -156,14 +156,16 @@ def test_the_absent_rank_is_named_after_any_leftovers(seed, monkeypatch):
 
 
 def test_the_rank_with_the_shortest_timeout_hears_who_is_absent(simulation):
-    verdicts = simulation.run(
+    reports = simulation.run(
         (0, lambda: simulation.meet(0, 3, "new", 5)), (0, lambda: simulation.meet(1, 3, "new", 1))
     )
-    assert verdicts == [ErrorReport("StartupError", "rank 2 did not join within 1 s")] * 2
+    assert reports == [ErrorReport("StartupError", "rank 2 did not join within 1 s")] * 2
 
 
 @pytest.mark.parametrize(("culprit", "latest"), [(0, 1.5), (1, 10)])
-def test_an_excuse_reaches_a_late_rank_and_not_the_next_meeting(simulation, culprit, latest):
+def test_a_startup_error_reaches_a_late_rank_and_not_the_next_rendezvous(
+    simulation, culprit, latest
+):
     def process(rank):
         trouble = (2, "bad config") if rank == culprit else ()
         return simulation.meet(rank, 3, "first", *trouble), simulation.meet(rank, 3, "second").hosts
@@ -173,7 +175,7 @@ def test_an_excuse_reaches_a_late_rank_and_not_the_next_meeting(simulation, culp
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
-def test_an_excuse_that_nobody_heard_explains_the_timeout(simulation, culprit):
+def test_a_startup_error_that_nobody_heard_explains_the_timeout(simulation, culprit):
     simulation.run((0, lambda: simulation.meet(culprit, 2, "gone", 2, "bad config")))
     [failure] = simulation.run((0, lambda: simulation.meet(1 - culprit, 2, "late", 1)))
     assert failure.text.startswith(f"rank {culprit} did not join")
@@ -205,10 +207,10 @@ def test_ranks_that_contradict_each_other(simulation):
 def test_a_hello_of_another_version(simulation):
     foreign = Hello(VERSION + 1, 1, 2, ["another", "format"], "", "", {}, 60)
     newer = StoreRendezvous(StoreClient(simulation), 1, 2)
-    verdicts = simulation.run(
+    reports = simulation.run(
         (0, lambda: simulation.meet(0, 2, "a")), (0, lambda: newer.meet(foreign, None))
     )
-    assert verdicts == [ErrorReport("StartupError", "the ranks run different versions of BPCM")] * 2
+    assert reports == [ErrorReport("StartupError", "the ranks run different versions of BPCM")] * 2
 
 
 def test_the_load_on_the_store_is_linear(monkeypatch):
@@ -257,7 +259,7 @@ def one_has_a_wrong_setting():
     return failure
 
 
-def test_an_excuse_through_a_real_store():
+def test_a_startup_error_through_a_real_store():
     _store, variables = agent_store()
     failures = run(one_has_a_wrong_setting, 2, env=variables)
     assert [failure["type"] for failure in failures] == ["ConfigError"] * 2

@@ -1,4 +1,4 @@
-"""What every kind of rendezvous shares: its outcomes, and its errors."""
+"""The outcome of a rendezvous, and the errors that both kinds of rendezvous report."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from bpcm.errors import StartupError, name_ranks
 Outcome = JobInfo | ErrorReport
 Decide = Callable[[list[Hello]], Outcome]
 
-#: How much longer than rank 0 the others wait, so that they hear from it who is missing.
+#: Other ranks wait this much longer than rank 0, so that it can still tell them who is missing.
 GRACE_SECONDS = 1.0
 
 
@@ -19,10 +19,8 @@ def missing(ranks: list[int], seconds: float) -> ErrorReport:
 def wrong_size(hello: Hello, size: int) -> ErrorReport | None:
     if hello.size == size and 0 <= hello.rank < size:
         return None
-    who = f"rank {hello.rank} on {hello.host}"
-    return ErrorReport.of(
-        StartupError(f"{who} expects {hello.size} ranks, but rank 0 expects {size}")
-    )
+    text = f"rank {hello.rank} on {hello.host} expects {hello.size} ranks"
+    return ErrorReport.of(StartupError(f"{text}, but rank 0 expects {size}"))
 
 
 def duplicate(first: Hello, second: Hello) -> ErrorReport:
