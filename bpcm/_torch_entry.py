@@ -1,4 +1,4 @@
-"""Makes "bpcm" a torch.distributed backend. Every `import torch` runs this: keep it light."""
+"""Registers "bpcm" with torch.distributed. Every `import torch` runs this, so keep it light."""
 
 from contextlib import suppress
 from typing import Any

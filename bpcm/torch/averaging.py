@@ -20,28 +20,28 @@ from bpcm.torch.replicas import Averaging
 
 
 class Adaptive(NamedTuple):
-    """How K and the batch size are to follow the cost of averaging and the replicas' drift."""
+    """Targets for adapting K and the batch size to the cost of averaging and to replica drift."""
 
-    #: K is raised until averaging takes no more than this, as a part of the steps' own time.
+    #: K grows until averaging takes at most this fraction of the training steps' time.
     overhead: float = 0.1
-    #: But replicas may not drift further from their mean than this, as a part of its norm.
+    #: K is limited so that replicas stay this close to their mean, relative to the mean's norm.
     drift: float = 0.1
     max_k: int = 64
-    #: Where the drift forbids the K that the cost calls for, `batch_scale` doubles, up to this.
+    #: If `drift` keeps K too low to meet `overhead`, `batch_scale` doubles, up to this.
     max_batch_scale: int = 1
 
     def next(self, k: int, scale: int, cost_in_steps: float, drift: float) -> tuple[int, int]:
         wanted = min(math.ceil(cost_in_steps / self.overhead), self.max_k)
-        allowed = k * (self.drift / max(drift, 1e-9)) ** 2  # noise adds up as the root of K
+        allowed = k * (self.drift / max(drift, 1e-9)) ** 2  # drift grows as the square root of K
         if allowed < min(wanted, k + 1) and 2 * scale <= self.max_batch_scale:
             return k, 2 * scale
         return max(min(wanted, int(allowed), 2 * k), k // 2, 1), scale
 
 
-class Figures(NamedTuple):
-    """What each rank adds to an averaging."""
+class Stats(NamedTuple):
+    """Numbers that each rank contributes to an averaging, and that are summed over the ranks."""
 
-    weight: float
+    share: float  # this rank's weight in the average
     is_training: float
     step_seconds: float
     steps: float
@@ -53,8 +53,8 @@ class Figures(NamedTuple):
 class KStepAverager:
     """Call `step()` after each `optimizer.step()`, and `finish()` when the data runs out.
 
-    All ranks make it together, and start from rank 0's weights. With `overlap`, training goes on
-    during an averaging, whose outcome is added to the weights K steps later.
+    All ranks create it together, and start from rank 0's weights. With `overlap`, training goes on
+    during an averaging, whose result is added to the weights K steps later.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class KStepAverager:
             raise ArgumentError(f"expected a module without DDP, not {type(model).__name__}")
         self._adaptive = Adaptive() if adaptive is True else adaptive
         if not isinstance(k, int) or k < 1 or (self._adaptive and min(self._adaptive) <= 0):
-            raise ArgumentError(f"k={k!r} and adaptive={adaptive!r} must be above 0, and k whole")
+            raise ArgumentError(f"{k=} must be a positive integer, and all of {adaptive=} positive")
         self.comm = comm or (
             communicator_for(process_group, {})
             if process_group or dist.is_initialized()
@@ -89,27 +89,27 @@ class KStepAverager:
             self.comm.broadcast(tensor.data)
 
     def step(self) -> bool:
-        """Whether it has begun an averaging."""
+        """Counts a step, and returns whether that has started an averaging."""
         self._steps += 1
         if self._steps < self.k:
             return False
-        self._average(is_training=True)
+        self._start_averaging(is_training=True)
         if not self._overlap:
-            self._conclude()
+            self._apply_averaging()
         return True
 
     def finish(self) -> None:
         """Wait for the ranks that have more data. Afterwards all have the same weights.
 
-        Training may go on after it, so it also serves before evaluating or saving the model.
+        Training may continue afterwards, so also call this before evaluating or saving the model.
         """
         while True:
-            self._average(is_training=False)
-            if not self._conclude().is_training:
+            self._start_averaging(is_training=False)
+            if not self._apply_averaging().is_training:
                 return
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's own, to be saved with its own weights."""
+        """The state differs between ranks. Save each rank's with that rank's weights."""
         pending = self._pending and self._pending.state_dict()
         counts = {"k": self.k, "batch_scale": self.batch_scale, "steps": self._steps}
         return counts | {"squared_drift": self._squared_drift, "pending": pending}
@@ -119,9 +119,7 @@ class KStepAverager:
             self._pending.work.wait()
         self.k, self.batch_scale, self._steps = state["k"], state["batch_scale"], state["steps"]
         self._squared_drift, self._since = state["squared_drift"], time.perf_counter()
-        self._pending = state["pending"] and Averaging(self._model).load_state_dict(
-            state["pending"]
-        )
+        self._pending = state["pending"] and Averaging.restore(self._model, state["pending"])
 
     def _check_agreement(self) -> None:
         ours = np.array([self.k, self._overlap, *(self._adaptive or [0] * 4)], np.float64)
@@ -129,25 +127,25 @@ class KStepAverager:
         if different := np.flatnonzero((all_ranks != all_ranks[0]).any(axis=1)).tolist():
             raise ArgumentError(f"rank {different[0]} and rank 0 differ in k, adaptive or overlap")
 
-    def _average(self, is_training: bool) -> None:
+    def _start_averaging(self, is_training: bool) -> None:
         if self._adaptive and any(weight.is_cuda for weight in self._model.parameters()):
             torch.cuda.current_stream().synchronize()
         # A rank whose data has run out counts only for the steps that it has taken.
-        weight, seconds = self._steps / self.k, time.perf_counter() - self._since
+        share, seconds = self._steps / self.k, time.perf_counter() - self._since
         if self._pending:
-            self._conclude()
+            self._apply_averaging()
         timed = is_training * seconds, is_training * self._steps
-        figures = Figures(weight, is_training, *timed, self._seconds, self._squared_drift)
-        remember = self._overlap or bool(self._adaptive)
+        stats = Stats(share, is_training, *timed, self._seconds, self._squared_drift)
+        keep_before = self._overlap or bool(self._adaptive)
         ordering.wait(self.comm)
-        self._pending = Averaging(self._model).start(self.comm, figures, remember)
+        self._pending = Averaging.start(self._model, self.comm, stats, keep_before)
         self._steps, self._since = 0, time.perf_counter()
 
-    def _conclude(self) -> Figures:
+    def _apply_averaging(self) -> Stats:
         assert self._pending
         averaging, self._pending = self._pending, None
-        sums, self._squared_drift = averaging.apply(has_moved=self._steps > 0)
-        total, self._seconds = Figures(*sums), averaging.seconds
+        sums, self._squared_drift = averaging.apply(has_trained=self._steps > 0)
+        total, self._seconds = Stats(*sums), averaging.work.wait() or 0.0
         if self._adaptive and total.step_seconds and total.averaging_seconds:
             cost = total.averaging_seconds / self.comm.size * total.steps / total.step_seconds
             drift = math.sqrt(total.squared_drift / self.comm.size)

@@ -1,4 +1,4 @@
-"""Makes the process group that torch asks the backend "bpcm" for."""
+"""Creates a process group when torch asks for the backend "bpcm"."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from bpcm.communicator import Communicator
 from bpcm.errors import ConfigError
 from bpcm.torch import internals
 from bpcm.torch.backend import BpcmGroup
-from bpcm.torch.group import DEVICES, Setup, start_job
+from bpcm.torch.group import DEVICES, Setup, start_world
 from bpcm.torch.timeouts import group_seconds
 
 
@@ -33,25 +33,26 @@ def create(options: Any, backend_options: Any) -> BpcmGroup:
 
 
 def _communicator(request: internals.GroupRequest, options: Any) -> Communicator:
-    """A subgroup lists its ranks in the default group, and is made through that group's store.
+    """Returns a subgroup of BPCM's default group if possible, and otherwise starts a new world.
 
-    Any other group is a job of its own. Its other members may not even be in this default group.
+    A subgroup has ranks in the default group and uses its store. A group with another store may
+    have members from outside the default group.
     """
-    world, ranks = dist.group.WORLD, options.global_ranks_in_group
-    if not (ranks and isinstance(world, BpcmGroup) and request.store is internals.default_store()):
-        return start_job(options.store, options.group_rank, options.group_size, options.timeout)
-    if (ranks.index(world.rank()), len(ranks)) != (options.group_rank, options.group_size):
+    parent, ranks = dist.group.WORLD, options.global_ranks_in_group
+    if not (ranks and isinstance(parent, BpcmGroup) and request.store is internals.default_store()):
+        return start_world(options.store, options.group_rank, options.group_size, options.timeout)
+    if (ranks.index(parent.rank()), len(ranks)) != (options.group_rank, options.group_size):
         raise ConfigError(
-            f"rank {world.rank()} cannot be rank {options.group_rank} of {options.group_size} "
+            f"rank {parent.rank()} cannot be rank {options.group_rank} of {options.group_size} "
             f"in a group of the ranks {ranks}"
         )
-    # torch counts its groups, but a name that it has hashed from the ranks can come again.
+    # torch names a group by a counter, which never repeats, or by a hash of its ranks, which can.
     name, seconds = options.group_id, group_seconds(options.timeout)
-    return world.comm.subgroup(ranks, name, seconds, once=name.isdigit())
+    return parent.comm.subgroup(ranks, name, seconds, once=name.isdigit())
 
 
 def _other_backends(request: internals.GroupRequest, options: Any, backend_options: Any) -> Any:
-    """torch stops at BPCM's place in the backend string, so those that follow are made here."""
+    """Creates the backends that follow "bpcm" in the backend string, because torch stops there."""
     named = {device: name for device, name in request.backends.items() if name != "bpcm"}
     if not named:
         return None

@@ -1,4 +1,9 @@
-"""Turns BPCM's work into torch's futures, whose callbacks keep the order of `ordering`."""
+"""torch futures for BPCM's operations. Their callbacks run in the order that `ordering` defines.
+
+The engine only marks an operation as finished. The first Python thread to see that, either a waiter
+or the background thread that watches handles with callbacks, runs the `Work`'s done callbacks. One
+of those is `WorkFuture._finish`, which sets the future's result and so releases DDP or `wait()`.
+"""
 
 import logging
 import threading
@@ -16,19 +21,18 @@ from bpcm.torch import internals, ordering
 _log = logging.getLogger("bpcm")
 
 
-class Origin(NamedTuple):
-    """What a future hands down to the futures that are made from it."""
+class Dependencies(NamedTuple):
+    """What a future depends on. Futures made by `then` or `collect_all` inherit this."""
 
-    #: The communicators of the collectives that it follows. Without any, its callbacks are not
-    #: ordered: a message may well be sent only after the receiver's next collective.
+    #: The communicators of the collectives. Empty for sends and receives, whose callbacks must not
+    #: hold up collectives: the peer may send only after this rank's next collective.
     comms: Sequence[Hashable]
     works: Sequence[Work]
-    #: Its GPUs.
     devices: Sequence[torch.device]
 
 
 class _RunningCallback(threading.local):
-    #: The communicators whose failures it has been given; None outside a callback.
+    #: The communicators whose errors the running callback has read; None outside a callback.
     seen: list[Communicator] | None = None
 
 
@@ -36,7 +40,7 @@ _callback = _RunningCallback()
 
 
 def _run_callback(callback: Callable[[Any], Any], future: Any, seen: list[Communicator]) -> Any:
-    """A failure counts as reported only if the callback handles it, and does not pass it on."""
+    """Errors that the callback reads count as reported to the program only if it returns."""
     outer, _callback.seen = _callback.seen, seen
     try:
         result = callback(future)
@@ -50,21 +54,28 @@ def _run_callback(callback: Callable[[Any], Any], future: Any, seen: list[Commun
 class _Failure:
     """The value of a future that has failed.
 
-    Python cannot put an error into a future that C++ code would see, and DDP crashes on a value
-    that holds no tensor. But DDP pickles the value to find its tensors, and that can raise.
+    Python cannot set an error that C++ code would see, and DDP crashes on a value without tensors.
+    But DDP pickles the value to find its tensors, so `__reduce__` raises the error there.
 
-    It has only the error's text. The traceback leads back to the future, and the garbage collector
-    cannot see a cycle that passes through C++.
+    Only the error's text is kept. Its traceback refers to the future, and the garbage collector
+    cannot free a cycle that passes through C++.
     """
 
     def __init__(self, text: str, comm: Communicator | None) -> None:
-        self._text, self._comm, self._was_seen = text, comm, False
-        #: A future with GPUs pickles its own value as it is set, which tells the program nothing.
-        self.is_set = False
+        """If nobody reads the error, `comm` raises it when it closes. Without one, it is logged."""
+        self._text, self._comm = text, comm
+        self._is_stored = self._was_seen = False
+
+    def store_in(self, future: "OrderedFuture") -> None:
+        if not future.done():
+            # A CUDA future pickles its value inside `set_result`. That must not count as a read.
+            self._is_stored = not future.depends_on.devices
+            future.set_result(self)
+        self._is_stored = True
 
     def report(self) -> str:
-        self._was_seen |= self.is_set
-        if self._comm and self.is_set:
+        self._was_seen |= self._is_stored
+        if self._comm and self._is_stored:
             if _callback.seen is None:
                 self._comm.note_reported()
             else:
@@ -75,7 +86,7 @@ class _Failure:
         raise RuntimeError(self.report())
 
     def __str__(self) -> str:
-        """For DDP's error if a hook has returned the future."""
+        """DDP puts this text into its own error when a hook's future has failed."""
         return f"the result of a failed operation ({self.report()})"
 
     def __del__(self) -> None:
@@ -90,10 +101,10 @@ def _raise_failure(value: object) -> None:
 
 @internals.untraced
 class OrderedFuture(torch.futures.Future[Any]):
-    def __init__(self, origin: Origin) -> None:
-        super().__init__(devices=list(origin.devices))
-        self.origin = origin
-        self._completed = ordering.Signal()
+    def __init__(self, depends_on: Dependencies) -> None:
+        super().__init__(devices=list(depends_on.devices))
+        self.depends_on = depends_on
+        self._completed = ordering.Latch()
         self._first_to_complete = threading.Lock()
         self._failed: tuple[Exception, _Failure] | None = None
         internals.check_value_with(self, _raise_failure)
@@ -114,7 +125,7 @@ class OrderedFuture(torch.futures.Future[Any]):
         self._completed.wait()
 
     def then(self, callback: Callable[[Any], Any]) -> "OrderedFuture":
-        chained, seen = OrderedFuture(self.origin), list[Communicator]()
+        chained, seen = OrderedFuture(self.depends_on), list[Communicator]()
 
         def result() -> Any:
             try:
@@ -125,7 +136,7 @@ class OrderedFuture(torch.futures.Future[Any]):
                 text = "Got the following error when running the callback"
                 raise RuntimeError(f"{text}: {type(error).__name__}: {error}") from error
 
-        self._schedule(lambda: chained.complete(result, seen))
+        self._add_callback(lambda: chained.complete(result, seen))
         return chained
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
@@ -135,34 +146,31 @@ class OrderedFuture(torch.futures.Future[Any]):
             except BaseException:
                 _log.exception("a future's callback raised")
 
-        self._schedule(run)
+        self._add_callback(run)
 
     def complete(self, result: Callable[[], Any], comms: Sequence[Communicator] = ()) -> None:
-        """With what `result` returns or raises. If it raises, `comms` by then holds the
-        communicator, if any, that is to report the failure in case nobody sees it."""
+        """Completes the future with what `result()` returns or raises. Only the first call counts.
+
+        `comms` is read after `result()` has raised: its first item, if any, is the error's source.
+        """
         if not self._first_to_complete.acquire(blocking=False):
             return
         try:
             self.set_result(result())
         except BaseException as error:
             cause = error if isinstance(error, Exception) else RuntimeError(repr(error))
-            self._failed = (
-                cause,
-                _Failure(f"{type(cause).__name__}: {cause}", next(iter(comms), None)),
-            )
-            if not self.done():
-                self._failed[1].is_set = not self.origin.devices
-                self.set_result(self._failed[1])
-            self._failed[1].is_set = True
+            failure = _Failure(f"{type(cause).__name__}: {cause}", next(iter(comms), None))
+            self._failed = cause, failure
+            failure.store_in(self)
         finally:
             self._completed.set()
 
-    def _schedule(self, callback: Callable[[], None]) -> None:
+    def _add_callback(self, callback: Callable[[], None]) -> None:
         def run() -> None:
-            # The future is complete, so torch calls it here, on streams that follow the result.
+            # The future is complete, so torch calls back at once, on CUDA streams that wait for it.
             torch.futures.Future.add_done_callback(self, internals.untraced(lambda _: callback()))
 
-        comms, works, _ = self.origin
+        comms, works, _ = self.depends_on
         if self.done():
             if comms:
                 ordering.wait(*comms)
@@ -170,12 +178,12 @@ class OrderedFuture(torch.futures.Future[Any]):
         elif comms:
             ordering.run_in_turn(self._completed, run, comms, works)
         else:
-            self._completed.then(lambda: ordering.run_elsewhere(run))
+            self._completed.then(lambda: ordering.run_in_pool(run))
 
 
 @internals.untraced
 class WorkFuture(OrderedFuture):
-    """The future of an operation. `result` is a tensor or a list of them."""
+    """Completes with `result`, a tensor or a list of them, when `work` is done or if it is None."""
 
     def __init__(
         self,
@@ -186,7 +194,7 @@ class WorkFuture(OrderedFuture):
         is_collective: bool = True,
     ) -> None:
         gpus = [device] if device and device.type == "cuda" else []
-        super().__init__(Origin([comm] * is_collective, [work] if work else [], gpus))
+        super().__init__(Dependencies([comm] * is_collective, [work] if work else [], gpus))
         internals.wrap_collect_all(_collected)
         self._work, self._result, self._comm = work, result, comm
         if work and not work.done():
@@ -195,7 +203,7 @@ class WorkFuture(OrderedFuture):
             self._finish()
 
     def wait_until_done(self) -> None:
-        # Waiting for the work moves it on, even if this is the thread that completes futures.
+        # Complete the future here: this may be the very thread that would otherwise do it.
         if self._work and not self.done():
             self._work.settle()
             self._finish()
@@ -206,25 +214,24 @@ class WorkFuture(OrderedFuture):
 
     def _outcome(self) -> Any:
         if self._work and self._work.error:
-            raise self._work.error(False)
+            raise self._work.error(False)  # False: the program has not seen the error yet
         return self._result
 
 
 def _collected(all_done: Any, futures: list[Any]) -> Any:
-    """`collect_all` makes its future in C++, where no subclass would see callbacks being added."""
-    origins = [future.origin for future in futures if isinstance(future, OrderedFuture)]
-    if not origins:
+    """Wraps the C++ future of `collect_all`, whose callbacks would otherwise not be ordered."""
+    inherited = [future.depends_on for future in futures if isinstance(future, OrderedFuture)]
+    if not inherited:
         return all_done
-    comms, works, devices = (
-        list(dict.fromkeys(chain(*parts))) for parts in zip(*origins, strict=True)
-    )
-    # A future of another kind may be waiting for the program's next collective.
-    is_ordered = len(origins) == len(futures) and all(origin.comms for origin in origins)
-    collected = OrderedFuture(Origin(comms * is_ordered, works, devices))
+    columns = zip(*inherited, strict=True)
+    comms, works, devices = (list(dict.fromkeys(chain(*column))) for column in columns)
+    # Any other future may depend on the program's next collective, so ordering could deadlock.
+    is_ordered = len(inherited) == len(futures) and all(each.comms for each in inherited)
+    collected = OrderedFuture(Dependencies(comms * is_ordered, works, devices))
 
     def result() -> list[Any]:
         for future in futures:
-            if future.done():  # one that has failed in C++ completes `all_done` early
+            if future.done():  # a future that fails in C++ completes `all_done` before the rest
                 future.value()
         return futures
 

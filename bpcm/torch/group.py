@@ -1,7 +1,7 @@
-"""All of a process group but its operations: names, backends, timeouts, hooks, splits, its end."""
+"""A process group's names, backends, timeouts, hooks and subgroups. Operations are in `backend`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from types import SimpleNamespace
@@ -12,39 +12,86 @@ import torch.distributed as dist
 
 from bpcm.communicator import Communicator
 from bpcm.control.rendezvous import StoreRendezvous
-from bpcm.engine.work import JointWork
+from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
 from bpcm.startup import join
 from bpcm.torch import internals, ordering, profiling
-from bpcm.torch.observers import Hook, Hooks, observe
-from bpcm.torch.overloads import tensors_in
-from bpcm.torch.routing import route
+from bpcm.torch.observers import Hook, Hooks, run_pre_hooks
+from bpcm.torch.overloads import OPERATIONS, bind, tensors_in
+from bpcm.torch.routing import routed_methods
 from bpcm.torch.timeouts import UNSET, Timeouts, chosen_seconds, group_seconds
 from bpcm.torch.work import TorchWork
 
 DEVICES = ("cpu", "cuda")
+#: What an operation's body returns: its work (None for a finished part) and its result tensors.
+Started = tuple[Sequence[Work | None], list[torch.Tensor]]
 
 
 class Setup(NamedTuple):
     store: Any
     timeout: timedelta
-    #: The members' ranks in the default group. Empty if this is not a subgroup of that.
+    #: The members' ranks in the default group. Empty unless this is one of its subgroups.
     global_ranks: Sequence[int]
     #: The device types that BPCM serves.
     devices: Sequence[str]
-    #: torch's own process group, with the backends of the other device types.
+    #: A plain torch process group with the backends of the other device types, or None.
     others: Any
     bound_device: torch.device | None
 
 
-def start_job(store: Any, rank: int, size: int, timeout: timedelta) -> Communicator:
+def start_world(store: Any, rank: int, size: int, timeout: timedelta) -> Communicator:
     seconds = chosen_seconds(timeout)
     rendezvous = StoreRendezvous(store, rank, size)
     return join(rendezvous, timeout=seconds, startup_timeout=seconds and max(seconds, 30))
 
 
+def operation(body: Callable[..., Started], name: str = "") -> Callable[..., TorchWork]:
+    """Makes a method that torch can call from `body(self, async_op, *arguments)`.
+
+    The arguments are those of the operation's full form, which `overloads.OPERATIONS` lists.
+    """
+    name = name or body.__name__
+    is_collective, is_recv = OPERATIONS[name].options is not None, name == "recv"
+
+    def method(self: "GroupBase", *args: Any, **kwargs: Any) -> TorchWork:
+        args = bind(name, args, kwargs)
+        async_op, timeout, has_own_timeout = True, self._timeouts.default, False
+        if is_collective and (opts := args[-1]) is not None:
+            if ordering.pending:
+                ordering.wait(self.comm)
+            if has_own_timeout := opts.timeout != UNSET:
+                timeout = opts.timeout  # it is applied to a handle, so the call must not block
+            else:
+                async_op = opts.asyncOp
+        number = self._calls = self._calls + 1
+        post_hooks = self._hooks and run_pre_hooks(self._hooks, name, number, async_op, args)
+        end_record = internals.is_profiling() and profiling.begin(name)
+
+        works, results = body(self, async_op, *args)
+
+        work = None
+        if any(works):
+            running = [each for each in works if each]
+            work = JointWork(running) if len(running) > 1 else running[0]
+            if has_own_timeout:
+                self._timeouts.limit(work, timeout)
+        if end_record:
+            work = end_record(work)
+        source = args[1] if is_recv else -1
+        handle = TorchWork(self.comm, name, number, timeout, work, [*results], source)
+        if post_hooks:
+            post_hooks(handle)
+        if self._coalesced is not None:
+            self._coalesced.append(handle)
+        if work and internals.graphs_may_wait():
+            handle.let_graphs_wait()
+        return handle
+
+    return method
+
+
 @internals.untraced
-@internals.with_other_names
+@internals.with_aliases
 class GroupBase(dist.ProcessGroup):
     def __init__(self, comm: Communicator, setup: Setup) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
@@ -57,59 +104,25 @@ class GroupBase(dist.ProcessGroup):
         self._coalesced: list[TorchWork] | None = None
         self.bound_device_id = setup.bound_device
         self._backends = internals.backends_of(self._others) if self._others else {}
-        # C++ code learns from a group's backends which devices it serves. Ours must do no work.
-        self._stand_in = internals.refusing_backend(comm.rank, comm.size)
-        internals.add_backends(self, self._backends | dict.fromkeys(setup.devices, self._stand_in))
+        # C++ code learns a group's devices from its backends, so BPCM's devices need a dummy one.
+        self._dummy = internals.refusing_backend(comm.rank, comm.size)
+        internals.add_backends(self, self._backends | dict.fromkeys(setup.devices, self._dummy))
         present = DEVICES if torch.cuda.is_available() else ("cpu",)
         if self._others or not set(present) <= set(setup.devices):
-            route(self, setup.devices, self._others)
-
-    def begin(self, operation: str, opts: Any, outputs: Any, inputs: Any) -> TorchWork:
-        """Every operation calls this first, and `started` last. A message has no `opts`."""
-        call = TorchWork()
-        call.comm, call.operation, call.timeout = self.comm, operation, self._timeouts.default
-        if opts is None:
-            call.later = True
-        else:
-            if ordering.pending:
-                ordering.wait(self.comm)
-            call.later = opts.asyncOp
-            if opts.timeout != UNSET:
-                call.later, call.timeout = True, opts.timeout
-                call.when_started(self._limit)
-        call.number = self._calls = self._calls + 1
-        if self._hooks:
-            observe(call, self._hooks, opts, outputs, inputs)
-        if internals.is_profiling():
-            self._profile(call)
-        return call
-
-    def started(self, call: TorchWork) -> TorchWork:
-        while call.actions:
-            action, *call.actions = call.actions
-            action(call)
-        if self._coalesced is not None:
-            self._coalesced.append(call)
-        if call.work and internals.graphs_may_wait():
-            call.let_graphs_wait()
-        return call
+            # These hide the class's methods on this instance only, so other groups pay nothing.
+            vars(self).update(routed_methods(self, setup.devices, self._others))
 
     def start_coalescing(self, device_type: torch.device | None = None) -> None:
-        """The operations still start at once, as none of them holds up a later one's peer."""
+        """Only collects handles. Operations start at once: unlike NCCL's, they cannot deadlock."""
         self._coalesced = []
 
     def end_coalescing(self, device_type: torch.device | None = None) -> TorchWork:
-        calls, self._coalesced = self._coalesced, None
-        if calls is None:
+        handles, self._coalesced = self._coalesced, None
+        if handles is None:
             raise ArgumentError("coalescing was not started")
-        joint = TorchWork()
-        joint.comm, joint.operation, joint.number = self.comm, "end_coalescing", self._calls
-        joint.timeout, joint.tensors = (
-            self._timeouts.default,
-            tensors_in([c.tensors for c in calls]),
-        )
-        joint.work = JointWork([call.work for call in calls if call.work])
-        return joint
+        work = JointWork([handle.work for handle in handles if handle.work])
+        tensors, timeout = tensors_in([each.tensors for each in handles]), self._timeouts.default
+        return TorchWork(self.comm, "end_coalescing", self._calls, timeout, work, tensors)
 
     def register_pre_hook(self, hook_id: int, hook: Hook) -> None:
         self._hooks["pre", hook_id] = hook
@@ -150,7 +163,7 @@ class GroupBase(dist.ProcessGroup):
             others = self._others.split_group(members, timeout, theirs, name, group_desc)
         if self.comm.rank not in members:
             return None
-        self._splits[members] += 1  # so that splits of one name are independent
+        self._splits[members] += 1  # keeps two splits with the same name independent
         unique = f"{name}/{self._splits[members]}"
         known = self._setup.global_ranks or range(self.comm.size)
         setup = self._setup._replace(
@@ -172,18 +185,18 @@ class GroupBase(dist.ProcessGroup):
         group_name: str | None = None,
         group_desc: str | None = None,
     ) -> Self:
-        """A new job of all who call this with the store. Ranks go by the order of arrival."""
+        """Forms a new world of all who call this with `store`, ranked in order of arrival."""
         others = self._others and self._others.merge_remote_group(store, size, timeout)
         rank = others.rank() if others else store.add("mergeGroupRank", 1) - 1
         setup = self._setup._replace(store=store, timeout=timeout, global_ranks=[], others=others)
         names = group_name or f"{self._name}:merge", group_desc or f"{self._description}:merge"
-        return self._derived(start_job(store, rank, size, timeout), setup, *names)
+        return self._derived(start_world(store, rank, size, timeout), setup, *names)
 
     def shutdown(self) -> None:
         with ExitStack() as afterwards:
             if self._others:
                 afterwards.callback(self._others.shutdown)
-            ordering.wait(self.comm)  # callbacks may have collectives yet to start
+            ordering.wait(self.comm)  # pending callbacks may still start collectives
             self.comm.close()
 
     def abort(self) -> None:
@@ -199,12 +212,12 @@ class GroupBase(dist.ProcessGroup):
     def sequence_number(self) -> int:
         return self._calls
 
-    def accept_setting(self) -> None:
-        """torch asks for sequence numbers and for timing. Neither has to be turned on here."""
+    def ignore_setting(self) -> None:
+        """torch calls this to enable sequence numbers or timing. BPCM needs neither enabled."""
 
     def get_backend(self, device: torch.device) -> Any:
         if device.type in self._setup.devices:
-            return Backend(self, self._stand_in, device)
+            return Backend(self, self._dummy, device)
         if device.type not in self._backends:
             raise ArgumentError(f"No backend type associated with device type {device.type}")
         return self._backends[device.type]
@@ -236,13 +249,6 @@ class GroupBase(dist.ProcessGroup):
         if self._others:
             internals.set_group_description(self._others, description)
 
-    def _limit(self, call: TorchWork) -> None:
-        self._timeouts.limit(call.work, call.timeout)
-
-    def _profile(self, call: TorchWork) -> None:
-        end_with = profiling.begin(call.operation)
-        call.when_started(lambda started: setattr(started, "work", end_with(started.work)))
-
     def _derived(self, comm: Communicator, setup: Setup, name: str, description: str) -> Self:
         group = type(self)(comm, setup)
         group.setGroupName(name)
@@ -251,15 +257,15 @@ class GroupBase(dist.ProcessGroup):
 
 
 class Backend:
-    """What a group gives out as a device's backend. It passes everything on to the group."""
+    """What `get_backend` returns for BPCM's devices: a proxy for the group."""
 
     supports_coalescing = False
 
-    def __init__(self, group: GroupBase, stand_in: Any, device: torch.device) -> None:
-        self._group, self._stand_in = group, stand_in
-        # `dist.split_group` asks with a device type. torch asks with a device's index before it
-        # lets NCCL split a new group off this one, which NCCL cannot do.
+    def __init__(self, group: GroupBase, dummy: Any, device: torch.device) -> None:
+        self._group, self._dummy = group, dummy
+        # `dist.split_group` passes a bare device type, and must get True. torch passes an indexed
+        # device before it lets NCCL split a group off this one, which NCCL cannot do.
         self.supports_splitting = device.index is None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._group if hasattr(self._group, name) else self._stand_in, name)
+        return getattr(self._group if hasattr(self._group, name) else self._dummy, name)

@@ -1,6 +1,10 @@
-"""Sends DistributedDataParallel's gradients over BPCM, whatever its process group.
+"""Averages DistributedDataParallel's gradients over BPCM, whatever the model's process group.
 
-DDP inspects the hook's annotations, so this module must not postpone them.
+During `backward()`, DDP calls `allreduce_hook` for each bucket that is ready. The hook starts an
+asynchronous, in-place allreduce and returns a `WorkFuture`, which completes when the engine has
+finished (see `futures`). DDP waits for those futures, and copies the buckets into `.grad`.
+
+DDP inspects the hook's annotations, so this module must not postpone their evaluation.
 """
 
 from typing import Any
@@ -16,13 +20,13 @@ from bpcm.job.submitter import IN_STEP
 from bpcm.torch import internals, ordering, profiling
 from bpcm.torch.futures import WorkFuture
 from bpcm.torch.joining import communicator_for
-from bpcm.torch.pipeline import Pair, Pipeline, pairs_of
+from bpcm.torch.pipeline import Pair, PipelinedOptimizer, pairs_of
 from bpcm.torch.sparse import allreduce_sparse
 from bpcm.tuning.choice import require_codec
 
 
 class HookState:
-    """All ranks of the process group must make one together.
+    """The hook's state. All ranks of the process group must create it together.
 
     `settings` are those of `bpcm.init`. To use a communicator of your own, pass it as `comm`.
     """
@@ -33,27 +37,34 @@ class HookState:
         *,
         comm: Communicator | None = None,
         codec: str | None = None,
+        pipeline: PipelinedOptimizer | None = None,
         **settings: Any,
     ) -> None:
         self.comm, self.codec = comm or communicator_for(process_group, settings), codec
         require_codec(codec or "none", ArgumentError)
-        self.pipeline: Pipeline | None = None
+        self.pipeline = pipeline
+        #: This step's allreduces, each with the parameters to step once it has finished.
         self.in_flight: list[tuple[Work, list[Pair]]] = []
-        #: By bucket: its parameters' ids, and what a codec's rounding has lost of their gradients.
+        #: For each bucket: its parameters' ids, and the codec's error-feedback residual.
         self._residuals: dict[int, tuple[list[int], torch.Tensor | None]] = {}
 
     def residual_for(self, bucket: dist.GradBucket) -> torch.Tensor | None:
-        members, gradients = [*map(id, bucket.parameters())], bucket.buffer()
-        if self._residuals.get(bucket.index(), (None,))[0] != members:  # DDP has rebuilt them
+        index, ids, gradients = bucket.index(), [*map(id, bucket.parameters())], bucket.buffer()
+        if self._residuals.get(index, (None,))[0] != ids:  # a new bucket, or DDP has rebuilt it
             wanted = self.comm.wants_residual(gradients, self.codec)
-            self._residuals[bucket.index()] = (
-                members,
-                torch.zeros_like(gradients) if wanted else None,
-            )
-        return self._residuals[bucket.index()][1]
+            self._residuals[index] = ids, torch.zeros_like(gradients) if wanted else None
+        return self._residuals[index][1]
+
+    def finish_step(self) -> None:
+        in_flight, self.in_flight = self.in_flight, []
+        for work, pairs in in_flight:
+            work.wait()
+            if self.pipeline and pairs:
+                self.pipeline.step(pairs)
+        self.comm.tuner.end_step()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A model that is saved or copied loses its hook, but would try to take this along.
+        # Pickling or copying a model drops its hook, but would try to pickle this state.
         return type(None), ()
 
 
@@ -66,9 +77,8 @@ def register(
     """
     if not isinstance(ddp, DistributedDataParallel):
         raise ArgumentError(f"expected a DistributedDataParallel, not {type(ddp).__name__}")
-    pipeline = Pipeline(ddp, optimizer) if optimizer else None
-    state = HookState(ddp.process_group, **settings)
-    state.pipeline = pipeline
+    pipeline = PipelinedOptimizer(ddp, optimizer) if optimizer else None
+    state = HookState(ddp.process_group, pipeline=pipeline, **settings)
     ddp.register_comm_hook(state, allreduce_hook)
     return state
 
@@ -76,30 +86,26 @@ def register(
 @internals.untraced
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients, comm, work = bucket.buffer(), state.comm, None
-    ordering.wait(comm)
+    ordering.wait(comm)  # earlier futures' callbacks may start collectives, which must go first
     if gradients.is_sparse:
         allreduce_sparse(comm, gradients, "avg")
     else:
-        _share_with_local_peers(comm, gradients)
+        _move_to_shared_memory(comm, gradients)
+        # IN_STEP means asynchronous, with a promise to call `tuner.end_step()` after the step.
         how = {"async_op": IN_STEP, "codec": state.codec, "residual": state.residual_for(bucket)}
         work = profiling.start("allreduce", comm.allreduce, gradients, "avg", **how)
-        # Under `join`, a rank whose data has run out gets here without a backward pass.
-        steps = state.pipeline and internals.in_backward()
-        state.in_flight.append((work, pairs_of(bucket) if steps else []))
+        # Under DDP's `join`, a rank without data gets here outside a backward pass.
+        should_step = state.pipeline and internals.in_backward()
+        state.in_flight.append((work, pairs_of(bucket) if should_step else []))
     future = WorkFuture(work, gradients, gradients.device, comm)
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.
-        in_flight, state.in_flight = state.in_flight, []
-        for each, pairs in in_flight:
-            each.wait()
-            if state.pipeline and pairs:
-                state.pipeline.step(pairs)
-        comm.tuner.end_step()
+        state.finish_step()
     return future
 
 
-def _share_with_local_peers(comm: Communicator, gradients: torch.Tensor) -> None:
-    """Move a bucket, once, to where peers read it without a copy. DDP's views of it follow."""
+def _move_to_shared_memory(comm: Communicator, gradients: torch.Tensor) -> None:
+    """Moves a bucket into shared memory, once, for zero-copy reads. DDP's views stay valid."""
     storage = gradients.untyped_storage()
     if comm.would_copy(gradients) and internals.CAN_SWAP_MEMORY:
         shared = comm.empty(storage.nbytes(), torch.uint8).untyped_storage()

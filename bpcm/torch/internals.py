@@ -17,8 +17,8 @@ _Code = TypeVar("_Code", bound=Callable[..., Any])
 #: The C++ classes of torch.distributed, of which it exports only some.
 c10d: Any = torch._C._distributed_c10d
 
-#: BPCM's methods, and the private or older names by which torch also calls them.
-OTHER_NAMES = {
+#: For each of BPCM's methods: the private or older names by which torch also calls it.
+ALIASES = {
     "all_gather_single": ["_allgather_base"],
     "all_gather_single_coalesced": ["allgather_into_tensor_coalesced"],
     "all_to_all_single": ["alltoall_base"],
@@ -31,30 +31,29 @@ OTHER_NAMES = {
     "get_backend": ["_get_backend"],
     "set_timeout": ["_set_default_timeout"],
     "sequence_number": ["_get_sequence_number_for_group", "_get_sequence_number"],
-    "accept_setting": ["_set_sequence_number_for_group", "_enable_collectives_timing"],
+    "ignore_setting": ["_set_sequence_number_for_group", "_enable_collectives_timing"],
     "op_type": ["_get_op_type"],
     "source_rank": ["_source_rank"],
 }
 
 
-def with_other_names(cls: _Code) -> _Code:
+def with_aliases(cls: _Code) -> _Code:
     for name, method in list(vars(cls).items()):
-        for other in OTHER_NAMES.get(name, ()):
+        for other in ALIASES.get(name, ()):
             setattr(cls, other, method)
     return cls
 
 
 def untraced(code: _Code) -> _Code:
-    """Keeps `torch.compile` out of a function, or a class's methods, and out of all that they call.
+    """Stops `torch.compile` from tracing a function, or a class's methods, and all their callees.
 
-    `torch.compiler.disable` does the same with a wrapper, which would slow every collective down.
-    This marks the code object instead.
+    This marks the code object, since `torch.compiler.disable`'s wrapper would slow every call.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     for function in vars(code).values() if isinstance(code, type) else [code]:
         if isinstance(function, FunctionType):
-            # The first stops Dynamo from compiling its frames, the second from inlining it.
+            # The strategy stops Dynamo from compiling the function, the flag from inlining it.
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
             vars(function)["_torchdynamo_disable"] = True
     return code
@@ -68,14 +67,14 @@ class GroupRequest(NamedTuple):
 
     #: The backend that the program has named for each device type.
     backends: dict[str, str]
-    #: The store that the program gave, without the prefixes of the group and the device.
+    #: The store that the program passed, before torch added the group's and the device's prefixes.
     store: Any
     #: torch's own group, with the backends that were named before BPCM.
     group: dist.ProcessGroup
 
 
 def group_request() -> GroupRequest:
-    """Call it from a backend's creator. The stack is the only place that has these facts."""
+    """Reads the request from torch's stack frame, so only a backend's creator may call this."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
@@ -90,7 +89,7 @@ def default_store() -> Any:
 
 
 def unlisted_group(backends: dict[str, str], request: GroupRequest, options: Any, own: Any) -> Any:
-    """The requested group with only these backends, left out of torch's list of groups.
+    """Creates the requested group with only `backends`, and removes it from torch's registry.
 
     `options` and `own` are the two arguments of a backend's creator.
     """
@@ -117,12 +116,12 @@ def unlisted_group(backends: dict[str, str], request: GroupRequest, options: Any
 
 
 def backends_of(group: Any) -> dict[str, Any]:
-    """By device type."""
+    """Returns the group's backend for each device type."""
     return {device.type: group._get_backend(device) for device in group._device_types}
 
 
 def add_backends(group: Any, backends: dict[str, Any]) -> None:
-    """The last one becomes the group's default."""
+    """The last backend becomes the group's default."""
     for device, backend in backends.items():
         kind = dist.Backend.backend_type_map.get(backend.name(), group.BackendType.CUSTOM)
         group._register_backend(torch.device(device), kind, backend)
@@ -130,14 +129,14 @@ def add_backends(group: Any, backends: dict[str, Any]) -> None:
 
 
 def refusing_backend(rank: int, size: int) -> Any:
-    """A C++ backend that raises for every operation."""
+    """Returns a C++ backend that raises for every operation."""
     options = c10d.FakeProcessGroup.Options()
     options.error_on_collective = True
     return c10d.FakeProcessGroup._create_internal(rank, size, options)
 
 
 def backend_options(name: str, timeout: timedelta, ranks: Sequence[int]) -> SimpleNamespace:
-    """Like `Backend.Options`, which `dist.split_group` could not copy."""
+    """Imitates `Backend.Options`, because `dist.split_group` cannot copy the real class."""
     return SimpleNamespace(
         backend="bpcm", _timeout=timeout, group_name=name, global_ranks_in_group=list(ranks)
     )
@@ -155,7 +154,7 @@ def set_group_description(group: Any, description: str) -> None:
 
 #: Whether a compiled graph may wait for a collective that was started outside it.
 graphs_may_wait: Callable[[], bool] = c10d._allow_inflight_collective_as_graph_input
-#: Makes the work known to `wait_in_graph` of this tensor.
+#: Registers the work that `wait_in_graph` on this tensor will wait for.
 register_work: Callable[[torch.Tensor, dist.Work], None] = c10d._register_work
 
 
@@ -168,7 +167,7 @@ def premul_factor(op: Any) -> Any:
 
 
 def check_value_with(future: Any, check: Callable[[Any], None]) -> None:
-    """`check` sees the future's value, and may raise, whenever Python asks for that value."""
+    """Makes torch call `check(value)`, which may raise, whenever Python reads the value."""
     future._set_unwrap_func(check)
 
 
@@ -193,7 +192,7 @@ def end_record_with(record: profiler.record_function, future: torch.futures.Futu
 
 @functools.cache
 def before_profiler_stops(callback: Callable[[], None]) -> None:
-    """From now on, call it whenever the profiler is about to free its records."""
+    """Patches torch to call `callback` whenever the profiler is about to free its records."""
     module: Any = profiler
     disable = module._disable_profiler
 
@@ -217,7 +216,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-#: Whether `swap_memory` works. It does not in torch 2.11.
+#: torch 2.11 lacks the method that `swap_memory` needs.
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 

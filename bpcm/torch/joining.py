@@ -1,4 +1,4 @@
-"""The communicator that goes with a process group."""
+"""Finds or creates the communicator that the hook and the averager use for a process group."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ from bpcm.errors import StartupError
 from bpcm.startup import join
 from bpcm.torch.backend import BpcmGroup
 
-#: Models over one process group share its communicator, as they would the group itself.
+#: Models that share a process group also share one communicator, unless they have own settings.
 _shared: "weakref.WeakKeyDictionary[Any, Communicator]" = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +34,7 @@ def communicator_for(group: dist.ProcessGroup | None, settings: dict[str, Any]) 
 
 
 def _close_in_the_background(comm: Communicator) -> None:
-    """Garbage collection may run on a thread that closing has to wait for."""
+    """Closing joins BPCM's threads, and the garbage collector may call this on one of them."""
 
     def close() -> None:
         try:
@@ -42,5 +42,5 @@ def _close_in_the_background(comm: Communicator) -> None:
         except Exception:
             logging.getLogger("bpcm").exception("closing a process group's communicator failed")
 
-    with suppress(RuntimeError):  # without a thread, it is closed when the program exits
+    with suppress(RuntimeError):  # if no thread can start, the communicator is closed at exit
         threading.Thread(target=close, name="bpcm-close").start()

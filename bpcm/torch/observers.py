@@ -6,22 +6,24 @@ from typing import Any
 
 from bpcm.torch.internals import c10d
 from bpcm.torch.overloads import OPERATIONS, tensors_in
-from bpcm.torch.work import TorchWork
 
 Hook = Callable[[Any], None]
-#: By "pre" or "post", and the hook's id.
+#: The key is "pre" or "post", and the hook's id.
 Hooks = dict[tuple[str, int], Hook]
 
 
-def observe(call: TorchWork, hooks: Hooks, opts: Any, outputs: Any, inputs: Any) -> None:
-    """Runs the pre-hooks now, and the post-hooks once the operation has started."""
-    name = getattr(c10d.HookOpName, OPERATIONS[call.operation].hook_name)
+def run_pre_hooks(hooks: Hooks, operation: str, number: int, async_op: bool, args: Any) -> Hook:
+    """Returns a function that runs the post-hooks, given the started operation's handle."""
+    name = getattr(c10d.HookOpName, OPERATIONS[operation].hook_name)
 
-    def run(kind: str, **more: Any) -> None:
+    def run(kind: str, **fields: Any) -> None:
         for key, hook in list(hooks.items()):
             if key[0] == kind:
-                hook(SimpleNamespace(name=name, async_op=call.later, op_id=call.number, **more))
+                hook(SimpleNamespace(name=name, async_op=async_op, op_id=number, **fields))
 
-    root = getattr(opts, "rootRank", -1)
-    run("pre", root=root, input_tensors=tensors_in(inputs), output_tensors=tensors_in(outputs))
-    call.when_started(lambda started: run("post", work=started))
+    # Outputs come first and inputs second. A lone argument of tensors is both, except in a message.
+    is_lone = "tensors tensor" in OPERATIONS[operation].parameters
+    outputs = [] if operation == "send" else tensors_in(args[0])
+    inputs = [] if operation.startswith("recv") else tensors_in(args[0] if is_lone else args[1:2])
+    run("pre", root=getattr(args[-1], "rootRank", -1), input_tensors=inputs, output_tensors=outputs)
+    return lambda handle: run("post", work=handle)

@@ -12,15 +12,16 @@ from bpcm.torch.internals import c10d
 
 
 class Operation(NamedTuple):
-    #: Its value in torch's enum `OpType`.
+    #: The value in torch's enum `OpType`.
     op_type: int
-    #: Its name in torch's enum `HookOpName`.
+    #: The name in torch's enum `HookOpName`.
     hook_name: str
-    #: The class of its options. Messages have none.
+    #: The class of `opts`. Sends and receives have none.
     options: Any
-    #: For each parameter of the full form before `opts`: its keywords, and how deep its lists are.
+    #: The full form's parameters before `opts`. A key holds one parameter's accepted keywords; its
+    #: value is 1 for a list of tensors, 2 for a list of such lists, and otherwise 0.
     parameters: dict[str, int]
-    #: What the short form has in the place of `opts`.
+    #: The parameters that the short form has instead of `opts`.
     short: str = ""
 
 
@@ -66,39 +67,39 @@ _FULL_FORMS = {name: (each.options, len(each.parameters)) for name, each in OPER
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
-def bind(name: str, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-    """The arguments of the full form, in order."""
+def bind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns the full form's arguments, in order. Calls that are in that form take a fast path."""
     options, count = _FULL_FORMS[name]
-    if not named:
-        if (given and type(given[-1]) is options) if options else len(given) == count:
-            return given
-    elif len(named) == 1 and len(given) == count and "opts" in named:
-        return *given, named["opts"]
-    return _bind_slowly(name, list(given), dict(named))
+    if not kwargs:
+        if (args and type(args[-1]) is options) if options else len(args) == count:
+            return args
+    elif len(kwargs) == 1 and len(args) == count and "opts" in kwargs:
+        return *args, kwargs["opts"]
+    return _bind_slowly(name, list(args), dict(kwargs))
 
 
-def _bind_slowly(name: str, given: list[Any], named: dict[str, Any]) -> tuple[Any, ...]:
+def _bind_slowly(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     operation, bound = OPERATIONS[name], []
     for keywords, depth in operation.parameters.items():
-        keyword = next((each for each in keywords.split() if each in named), None)
-        if not given and not keyword:
+        keyword = next((each for each in keywords.split() if each in kwargs), None)
+        if not args and not keyword:
             raise TypeError(f"{name}() needs the argument {keywords.split()[0]!r}")
-        bound.append(_nested(given.pop(0) if given else named.pop(keyword or ""), depth))
-    if operation.options and "opts" in named:
-        bound.append(named.pop("opts"))
+        bound.append(_nested(args.pop(0) if args else kwargs.pop(keyword or ""), depth))
+    if operation.options and "opts" in kwargs:
+        bound.append(kwargs.pop("opts"))
     elif operation.options:
         bound.append(opts := operation.options())
         for keyword in operation.short.split():
-            value = given.pop(0) if given else named.pop(keyword, None)
+            value = args.pop(0) if args else kwargs.pop(keyword, None)
             if value is not None:
                 setattr(opts, _FIELDS[keyword], value)
-    if given or named:
-        raise TypeError(f"{name}() got unexpected arguments: {[*given, *named]}")
+    if args or kwargs:
+        raise TypeError(f"{name}() got unexpected arguments: {[*args, *kwargs]}")
     return tuple(bound)
 
 
 def _nested(value: Any, depth: int) -> Any:
-    """Where the full form has a list, the short one has its only item."""
+    """Wraps a short-form argument in the list that the full form expects."""
     if depth and isinstance(value, Tensor):
         return [value]
     return [value] if depth == 2 and value and isinstance(value[0], Tensor) else value

@@ -1,8 +1,6 @@
-"""Steps the optimizer on each bucket as it arrives, while later ones are still on their way."""
+"""Steps the optimizer on each bucket as its allreduce finishes, while later ones are in flight."""
 
 import heapq
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,15 +15,19 @@ Pair = tuple[Tensor, Tensor]
 
 
 def pairs_of(bucket: dist.GradBucket) -> list[Pair]:
-    """DDP lays a gradient out as its parameter is, which the bucket's own views ignore."""
+    """DDP stores a gradient with its parameter's strides, which `bucket.gradients()` ignores."""
     pairs = zip(bucket.parameters(), bucket.gradients(), strict=True)
     return [
         (p, g.as_strided(p.shape, torch.empty_like(p, device="meta").stride())) for p, g in pairs
     ]
 
 
-class Pipeline:
-    """The program's own `optimizer.step()` then steps only the parameters that are left."""
+class PipelinedOptimizer:
+    """Hooks into the optimizer, so that the program's `step()` skips what was already stepped.
+
+    That `step()` raises if the program has changed gradients or learning rates since `backward()`,
+    because the change came too late to take effect.
+    """
 
     def __init__(self, ddp: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
         if ddp.find_unused_parameters or ddp.static_graph:
@@ -39,7 +41,7 @@ class Pipeline:
         self._stepped: set[Tensor] = set()
         self._all_parameters: list[list[Tensor]] = []
         self._in_backward = False
-        self._as_left: object = None
+        self._saved_state: object = None
         self._samples: list[tuple[Tensor, Tensor]] = []
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
@@ -51,10 +53,10 @@ class Pipeline:
                 "optimizer.step(); accumulate gradients under no_sync()"
             )
         if not self._stepped:
-            # DDP's own last callback, which writes the gradients, is not yet in the queue.
-            after_backward(lambda: after_backward(self._note_state))
+            # Queued twice, to follow DDP's callback that writes `.grad`, which is not yet queued.
+            after_backward(lambda: after_backward(self._save_state))
         own_gradients = [parameter.grad for parameter, _ in pairs]
-        self._narrow({parameter for parameter, _ in pairs}, keep=True)
+        self._filter_parameters({parameter for parameter, _ in pairs}, keep=True)
         self._in_backward = True
         try:
             for parameter, gradient in pairs:
@@ -62,7 +64,7 @@ class Pipeline:
             self._optimizer.step()
         finally:
             self._in_backward = False
-            self._widen()
+            self._restore_parameters()
             for (parameter, _), own in zip(pairs, own_gradients, strict=True):
                 parameter.grad = own
         self._stepped.update(parameter for parameter, _ in pairs)
@@ -70,7 +72,7 @@ class Pipeline:
     def _before_step(self, *_: object) -> None:
         if self._in_backward or not self._stepped:
             return
-        stepped, changed = self._stepped, self._state() != self._as_left
+        stepped, changed = self._stepped, self._state() != self._saved_state
         self._stepped = set()
         changed |= not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in self._samples)
         if changed or hasattr(self._optimizer, "found_inf"):
@@ -78,15 +80,15 @@ class Pipeline:
                 "gradients or learning rates were changed after backward(), which had already "
                 "stepped the optimizer; to clip or unscale them, register without the optimizer"
             )
-        self._narrow(stepped, keep=False)
+        self._filter_parameters(stepped, keep=False)
 
     def _after_step(self, *_: object) -> None:
         if not self._in_backward:
-            self._widen()
+            self._restore_parameters()
 
-    def _note_state(self) -> None:
-        self._as_left = self._state()
-        # Unscaling raises no version, but it changes every gradient, so a few small ones show it.
+    def _save_state(self) -> None:
+        self._saved_state = self._state()
+        # GradScaler unscales without bumping versions. It changes all gradients, so sample a few.
         gradients = (p.grad for p in self._stepped if p.grad is not None)
         self._samples = [(g, g.clone()) for g in heapq.nsmallest(3, gradients, key=torch.numel)]
 
@@ -95,14 +97,15 @@ class Pipeline:
         rates = (group.get("lr") for group in self._optimizer.param_groups)
         return gradients, [version_of(rate) if isinstance(rate, Tensor) else rate for rate in rates]
 
-    def _narrow(self, some: set[Tensor], keep: bool) -> None:
-        self._widen()  # the last step may have raised
+    def _filter_parameters(self, some: set[Tensor], keep: bool) -> None:
+        """Leaves the optimizer only with `some` if `keep`, and otherwise only with the rest."""
+        self._restore_parameters()  # the last step may have raised before it could do this
         for group in self._optimizer.param_groups:
             self._all_parameters.append(group["params"])
             group["params"] = [p for p in group["params"] if (p in some) == keep]
 
-    def _widen(self) -> None:
-        groups: Iterable[dict[str, Any]] = self._optimizer.param_groups
+    def _restore_parameters(self) -> None:
+        groups = self._optimizer.param_groups
         for group, parameters in zip(groups, self._all_parameters, strict=False):
             group["params"] = parameters
         self._all_parameters = []

@@ -10,14 +10,14 @@ from torch.autograd import profiler
 from bpcm.engine.work import JointWork, Work
 from bpcm.torch import internals
 
-#: What ends each open record. One that ended after the profiler had stopped would write to freed
-#: memory, so those that are still open are ended just before.
+#: A future for each open record; completing it ends the record. A record that ended after the
+#: profiler had stopped would write to freed memory, so all are ended just before it stops.
 _open: set[torch.futures.Future[Any]] = set()
 _ending = threading.Lock()
 
 
 def _recorded(work: Work, record: profiler.record_function) -> Work:
-    """Work whose record has ended by the time that anyone learns that it is done."""
+    """Wraps `work`, so that the record ends before any waiter sees the work as done."""
     ended: torch.futures.Future[Any] = torch.futures.Future()
     internals.end_record_with(record, ended)
     internals.before_profiler_stops(_end_all)
@@ -43,7 +43,7 @@ def _end_all() -> None:
 
 
 def begin(name: str) -> Callable[[Work | None], Work | None]:
-    """Only while profiling. The result takes the work, and gives the one to use in its place."""
+    """Opens a record. Pass the started work to the result, and use the work that it returns."""
     record = profiler.record_function(f"bpcm:{name}")
     record.__enter__()
 
@@ -56,7 +56,7 @@ def begin(name: str) -> Callable[[Work | None], Work | None]:
 
 
 def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
-    """Call a communicator's operation asynchronously."""
+    """Starts a communicator's operation asynchronously, and records it if the profiler is on."""
     end_with = begin(name) if internals.is_profiling() else None
     work = operation(*arguments, **{"async_op": True} | options)
     return (end_with and end_with(work)) or work

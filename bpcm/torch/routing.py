@@ -1,8 +1,8 @@
 """Backend strings such as "cpu:bpcm,cuda:nccl", which give BPCM only some devices.
 
-torch hands a Python process group the calls for every device, so the group passes on those that
-are not its own. A Python `Backend`, which torch 2.14 would route to by itself, cannot serve: torch
-wraps its work in an object that never reports completion or a message's sender.
+torch sends a Python process group the calls for every device, so the group forwards those for other
+backends. torch 2.14 could route to a Python `Backend` by itself, but it wraps that backend's work
+in an object that never reports completion or a message's sender.
 """
 
 import warnings
@@ -19,39 +19,34 @@ from bpcm.torch.overloads import OPERATIONS, tensors_in
 _ROUTED = (*OPERATIONS, "start_coalescing", "monitored_barrier")
 
 
-def route(group: dist.ProcessGroup, devices: Collection[str], others: Any) -> None:
-    """Calls for any but these device types go to the process group `others`, if there is one.
-
-    The wrappers are set on the instance, so that other groups do not pay for them.
-    """
+def routed_methods(group: Any, devices: Collection[str], others: Any) -> dict[str, Any]:
+    """Wraps the group's methods, so that calls for any but `devices` go to the group `others`."""
     backends = internals.backends_of(others) if others else {}
 
     def routed(operation: str, name: str, own: Callable[..., Any]) -> Callable[..., Any]:
         @internals.untraced
-        def call(*given: Any, **named: Any) -> Any:
-            device = "cpu" if name == "monitored_barrier" else _device([*given, *named.values()])
+        def call(*args: Any, **kwargs: Any) -> Any:
+            device = "cpu" if name == "monitored_barrier" else _device([*args, *kwargs.values()])
             if device in devices or not device:
-                return own(*given, **named)
+                return own(*args, **kwargs)
             if device not in backends:
                 raise ArgumentError(
                     f"this process group has no backend for {device} tensors; name one in its "
                     f'backend string, or write "bpcm" for both CPU and CUDA'
                 )
             if operation in ("send", "recv") and backends[device].supports_coalescing:
-                _warn_of_ungrouped_messages(backends[device].name())
-            # Which of an operation's names torch's own group has depends on the release.
+                _warn_of_unbatched_messages(backends[device].name())
+            # The name under which torch's own group has the operation depends on the release.
             theirs = next(each for each in _names(operation) if hasattr(others, each))
-            return getattr(others, theirs)(*given, **named)
+            return getattr(others, theirs)(*args, **kwargs)
 
         return call
 
-    for operation in _ROUTED:
-        for name in _names(operation):
-            setattr(group, name, routed(operation, name, getattr(group, name)))
+    return {name: routed(op, name, getattr(group, name)) for op in _ROUTED for name in _names(op)}
 
 
 def _names(operation: str) -> list[str]:
-    return [operation, *internals.OTHER_NAMES.get(operation, ())]
+    return [operation, *internals.ALIASES.get(operation, ())]
 
 
 def _device(arguments: list[Any]) -> str | None:
@@ -65,7 +60,7 @@ def _device(arguments: list[Any]) -> str | None:
     return None
 
 
-def _warn_of_ungrouped_messages(backend: str) -> None:
+def _warn_of_unbatched_messages(backend: str) -> None:
     if torch.__version__ < "2.14":
         warnings.warn(
             f"before torch 2.14, batch_isend_irecv does not batch {backend}'s messages in a group "

@@ -1,4 +1,4 @@
-"""Allreduce of a sparse tensor: every rank gets all entries, and adds them up alike."""
+"""Sparse allreduce: every rank gathers all ranks' entries, and sums them in the same order."""
 
 import torch
 
@@ -22,12 +22,12 @@ def allreduce_sparse(comm: Communicator, x: torch.Tensor, op: str) -> None:
             )
     counts = layouts[:, 0].tolist()
 
-    def everyones(rows: torch.Tensor) -> torch.Tensor:
+    def allgather_rows(rows: torch.Tensor) -> torch.Tensor:
         gathered = rows.new_empty(sum(counts), *rows.shape[1:])
         comm.alltoallv(gathered.split(counts), [rows.contiguous()] * comm.size)
         return gathered
 
-    indices, values = everyones(ours.indices().T).T, everyones(ours.values())
+    indices, values = allgather_rows(ours.indices().T).T, allgather_rows(ours.values())
     total = torch.sparse_coo_tensor(indices, values, ours.shape, check_invariants=True)
     with torch.no_grad(), default_float_mode():
         x.copy_(total.coalesce())

@@ -1,4 +1,4 @@
-"""A process group's timeout, and those of its single operations."""
+"""A process group's default timeout, and the timeouts of single operations."""
 
 import threading
 from datetime import timedelta
@@ -14,7 +14,7 @@ UNSET = timedelta(milliseconds=-1)
 
 
 def chosen_seconds(timeout: timedelta) -> float | None:
-    """None for torch's default, which gives way to BPCM's own setting."""
+    """Returns None for torch's default timeout, so that BPCM's own setting applies."""
     return None if timeout == dist.default_pg_timeout else _seconds(timeout)
 
 
@@ -24,9 +24,9 @@ def group_seconds(timeout: timedelta) -> float:
 
 
 class Timeouts:
-    """While an operation with a timeout of its own runs, that is the communicator's.
+    """While an operation with its own timeout runs, the communicator uses that timeout.
 
-    So it ends as any other timeout does: the job fails, with the names of the absent ranks.
+    Its expiry is then like any other: the job fails, and the error names the absent ranks.
     """
 
     def __init__(self, comm: Communicator, default: timedelta) -> None:
@@ -40,12 +40,11 @@ class Timeouts:
             self._comm.set_timeout(self._seconds)
             self._apply_oldest()
 
-    def limit(self, work: Work | None, timeout: timedelta) -> None:
-        if work:
-            with self._lock:
-                self._limits[work] = _seconds(timeout)
-                self._apply_oldest()
-            work.add_done_callback(lambda _: self._lift(work))
+    def limit(self, work: Work, timeout: timedelta) -> None:
+        with self._lock:
+            self._limits[work] = _seconds(timeout)
+            self._apply_oldest()
+        work.add_done_callback(self._lift)
 
     def _lift(self, work: Work) -> None:
         with self._lock:
@@ -57,4 +56,4 @@ class Timeouts:
 
 
 def _seconds(timeout: timedelta) -> float:
-    return max(timeout.total_seconds(), 0.001)  # to the communicator, 0 means none of its own
+    return max(timeout.total_seconds(), 0.001)  # the communicator would read 0 as "not set"

@@ -1,7 +1,6 @@
 """The handle that torch.distributed's calls return."""
 
 import threading
-from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,30 +17,31 @@ _making_a_future = threading.RLock()
 
 
 @internals.untraced
-@internals.with_other_names
+@internals.with_aliases
 class TorchWork(dist.Work):
-    """The group makes it when a call begins, and fills it in."""
-
-    comm: Communicator
-    #: The group's method.
-    operation: str
-    #: How many operations the group had begun, with this one.
-    number: int
-    #: Whether the call may return before the operation is done.
-    later: bool
-    #: The operation's own, or else the group's. The value here hides a read-only property.
+    #: Hides the base class's read-only property, so that `__init__` can assign to it.
     timeout: timedelta = dist.default_pg_timeout
-    #: None if it is done already.
-    work: Work | None = None
-    tensors: list[torch.Tensor]
-    source = -1
-    #: What the profiler, the group's hooks and the like want done once the operation has started.
-    actions: Sequence[Callable[["TorchWork"], None]] = ()
     _future: futures.WorkFuture | None = None
     _is_known_to_graphs = False
 
+    def __init__(
+        self,
+        comm: Communicator,
+        operation: str,
+        number: int,
+        timeout: timedelta,
+        work: Work | None,
+        tensors: list[torch.Tensor],
+        source: int = -1,
+    ) -> None:
+        """`work` is None if the operation has finished. `number` counts the group's operations."""
+        dist.Work.__init__(self)
+        self.comm, self.operation, self.number = comm, operation, number
+        self.timeout, self.work, self.tensors = timeout, work, tensors
+        self.source = source
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """As on Gloo, its future is complete afterwards, and that future's callbacks have run."""
+        """As on Gloo, this also waits for the operation's future and that future's callbacks."""
         if not self.work:
             return True
         seconds = timeout.total_seconds() if timeout else None
@@ -54,7 +54,7 @@ class TorchWork(dist.Work):
             raise BpcmError(f"Timed out after {timeout}; the operation is still running") from None
         if self._is_known_to_graphs:
             self._is_known_to_graphs = False
-            for tensor in self.tensors:  # torch keeps the work until a graph has waited for it
+            for tensor in self.tensors:  # otherwise torch would keep this handle registered
                 internals.wait_in_graph(tensor)
         return True
 
@@ -68,10 +68,8 @@ class TorchWork(dist.Work):
                 )
             return self._future
 
-    def when_started(self, action: Callable[["TorchWork"], None]) -> None:
-        self.actions = [*self.actions, action]
-
     def let_graphs_wait(self) -> None:
+        """Lets a compiled graph that reads the result tensors wait for this operation."""
         self._is_known_to_graphs = True
         for tensor in self.tensors:
             internals.register_work(tensor, self)
