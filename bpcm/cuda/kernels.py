@@ -1,17 +1,20 @@
-"""The source of the GPU's reduction kernels. They give the same bits as the host's.
+"""CUDA source of the reduction and codec kernels, which give the same bits as `bpcm/kernels/`.
 
-It needs no header, so NVRTC alone can build it.
+That package explains the arguments and the arithmetic. Each kernel is named `reduce`, and is
+launched by `commands.py`. The source includes no header, so NVRTC alone can build it.
 """
 
 from bpcm.errors import DeviceError
 from bpcm.kernels.dtypes import COMPLEX_PARTS
 
 THREADS = 256
-#: Bytes of one load.
+#: The bytes of one vectorised load.
 WIDE = 16
 #: Fusing a multiply and an add would round differently from the host.
 OPTIONS = ("--fmad=false", "--std=c++17")
 
+# Each dtype defines `Stored` (in memory), `Value` (computed with), and conversions between them.
+# As on the CPU, `store` replaces every NaN by one canonical NaN.
 _FLOAT = """
 typedef {real} Stored;
 typedef {real} Value;
@@ -75,7 +78,7 @@ _INTEGER_OPS = {
     "band": "a & b",
     "bor": "a | b",
     "bxor": "a ^ b",
-    "avg": "(Value)((Wrapping)a + (Wrapping)b) / s.finisher",
+    "avg": "(Value)((Wrapping)a + (Wrapping)b) / s.integer_divisor",
 }
 _BOOL_OPS = _INTEGER_OPS | {"sum": "a | b"}
 
@@ -94,20 +97,21 @@ __device__ inline Element combine(Element x, Element y, const Scales&) {
 }
 """
 _SCALES = """
-struct Scales { Value a, b, divisor; int finisher; };
-__device__ inline int headroom(int weight) { int p = 1; while (p < weight) p *= 2; return p; }
+// For "avg": the factors of the operands, and the last step's float and integer divisors (else 1).
+struct Scales { Value a, b, divisor; int integer_divisor; };
+__device__ inline int next_power_of_two(int n) { int p = 1; while (p < n) p *= 2; return p; }
 """
 _LOOP = f"""
-constexpr int LANES = {WIDE} / sizeof(Element);
-struct alignas({WIDE}) Wide {{ Element lane[LANES]; }};
+constexpr int PER_LOAD = {WIDE} / sizeof(Element);
+struct alignas({WIDE}) Wide {{ Element item[PER_LOAD]; }};
 
 extern "C" __global__ void __launch_bounds__({THREADS})
 reduce(Element* out, const Element* left, const Element* right,
        long long nbytes, long long ours, long long theirs, long long ranks) {{
-  double room = headroom(ours + theirs);
+  double scale = next_power_of_two(ours + theirs);
   bool last = ours + theirs == ranks;
-  Scales s = {{(Value)(headroom(ours) / room), (Value)(headroom(theirs) / room),
-              (Value)(last ? ranks / room : 1), last ? (int)ranks : 1}};
+  Scales s = {{(Value)(next_power_of_two(ours) / scale), (Value)(next_power_of_two(theirs) / scale),
+              (Value)(last ? ranks / scale : 1), last ? (int)ranks : 1}};
   long long first = (long long)blockIdx.x * {THREADS} + threadIdx.x;
   long long stride = (long long)gridDim.x * {THREADS};
   bool aligned = ((long long)out | (long long)left | (long long)right) % {WIDE} == 0;
@@ -115,49 +119,49 @@ reduce(Element* out, const Element* left, const Element* right,
   for (long long i = first; i < wides; i += stride) {{
     Wide x = ((const Wide*)left)[i], y = ((const Wide*)right)[i];
 #pragma unroll
-    for (int k = 0; k < LANES; k++) x.lane[k] = combine(x.lane[k], y.lane[k], s);
+    for (int k = 0; k < PER_LOAD; k++) x.item[k] = combine(x.item[k], y.item[k], s);
     ((Wide*)out)[i] = x;
   }}
-  for (long long i = wides * LANES + first; i < nbytes / (long long)sizeof(Element); i += stride)
+  for (long long i = wides * PER_LOAD + first; i < nbytes / (long long)sizeof(Element); i += stride)
     out[i] = combine(left[i], right[i], s);
 }}
 """
 _CODING = """
 constexpr int TILE = 32, WORDS = 16;
-__device__ inline void code(float* out, float* residual, const float* source, long long count,
-                            long long index, unsigned char* block, int job) {
-  float wanted[VALUES], got[VALUES];
+__device__ inline void code_block(float* out, float* residual, const float* source, long long count,
+                                  long long index, unsigned char* block, int kind) {
+  float exact[VALUES], decoded[VALUES];
   long long start = index * VALUES;
-  for (int i = 0; job != DECODE && i < VALUES; i++) {
-    wanted[i] = start + i < count ? source[start + i] : 0;
-    if (residual && start + i < count) wanted[i] += residual[start + i];
+  for (int i = 0; kind != DECODE && i < VALUES; i++) {
+    exact[i] = start + i < count ? source[start + i] : 0;
+    if (residual && start + i < count) exact[i] += residual[start + i];
   }
-  if (job != DECODE) encode(wanted, block);
-  if (job != ENCODE || residual) decode(block, got);
+  if (kind != DECODE) encode(exact, block);
+  if (kind != ENCODE || residual) decode(block, decoded);
   for (int i = 0; i < VALUES; i++) {
     if (start + i >= count) continue;
-    if (job != DECODE && residual) {
-      float lost = wanted[i] - got[i];
-      residual[start + i] = lost - lost == 0 ? lost : 0;
+    if (kind != DECODE && residual) {
+      float error = exact[i] - decoded[i];
+      residual[start + i] = error - error == 0 ? error : 0;  // 0 for an infinity or a NaN
     }
-    if (job != ENCODE) out[start + i] = float32::store(got[i]);
+    if (kind != ENCODE) out[start + i] = float32::store(decoded[i]);
   }
 }
 
-// Encoded blocks may lie in host memory, so the threads move them together, a tile at a time.
+// Encoded blocks may be in host memory, so a tile of them is moved with coalesced accesses.
 extern "C" __global__ void __launch_bounds__(THREADS)
 reduce(float* out, float* residual, const float* source, long long nbytes) {
   __shared__ int tile[TILE * WORDS];
   long long count = nbytes / 4, blocks = (count + VALUES - 1) / VALUES;
   for (long long first = blockIdx.x * TILE; first < blocks; first += gridDim.x * TILE) {
     int here = blocks - first < TILE ? blocks - first : TILE;
-    for (int i = threadIdx.x; JOB == DECODE && i < here * WORDS; i += THREADS)
+    for (int i = threadIdx.x; KIND == DECODE && i < here * WORDS; i += THREADS)
       tile[i] = ((const int*)source)[first * WORDS + i];
     __syncthreads();
     for (int i = threadIdx.x; i < here; i += THREADS)
-      code(out, residual, source, count, first + i, (unsigned char*)(tile + i * WORDS), JOB);
+      code_block(out, residual, source, count, first + i, (unsigned char*)(tile + i * WORDS), KIND);
     __syncthreads();
-    for (int i = threadIdx.x; JOB == ENCODE && i < here * WORDS; i += THREADS)
+    for (int i = threadIdx.x; KIND == ENCODE && i < here * WORDS; i += THREADS)
       ((int*)out)[first * WORDS + i] = tile[i];
     __syncthreads();
   }
@@ -165,15 +169,15 @@ reduce(float* out, float* residual, const float* source, long long nbytes) {
 """
 
 
-def codec_source(functions: str, values: int, job: str) -> str:
-    """`functions` defines `encode` and `decode` for one block."""
+def codec_source(functions: str, values: int, kind: str) -> str:
+    """`functions` defines `encode` and `decode` for one block. `kind` names one of the kernels."""
     elements = (f"namespace {n} {{{_ELEMENTS[n]}}}\n" for n in ("float32", "bfloat16", "float16"))
-    numbers = f"ENCODE, DECODE, ROUND, JOB = {job.upper()}, VALUES = {values}, THREADS = {THREADS}"
-    return f"{''.join(elements)}enum {{ {numbers} }};\n{functions}{_CODING}"
+    numbers = f"KIND = {kind.upper()}, VALUES = {values}, THREADS = {THREADS}"
+    return f"{''.join(elements)}enum {{ ENCODE, DECODE, ROUND, {numbers} }};\n{functions}{_CODING}"
 
 
 def source(dtype: str, op: str) -> str:
-    """It defines `reduce`, with the parameters of the host's kernels."""
+    """Returns the source of a reduction kernel, with the same parameters as the CPU's."""
     real = COMPLEX_PARTS.get(dtype, dtype)
     ops = _BOOL_OPS if real == "bool" else _INTEGER_OPS if "int" in real else _FLOAT_OPS
     element = _REAL_ELEMENT.format(expression=ops[op])
@@ -183,7 +187,7 @@ def source(dtype: str, op: str) -> str:
 
 
 def build(source: str, architecture: int) -> bytes:
-    """Machine code. CuPy's RawKernel would flush subnormal numbers to zero, unlike the host."""
+    """Returns a cubin. CuPy's RawKernel is not used, as it flushes denormals, unlike the CPU."""
     try:
         from cupy.cuda import nvrtc
 

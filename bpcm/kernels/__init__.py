@@ -1,1 +1,1 @@
-"""Element-wise reductions, compiled for each dtype and op when first used."""
+"""The CPU's reduction and codec kernels. Numba compiles each one when it is first used."""

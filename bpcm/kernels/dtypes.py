@@ -17,6 +17,7 @@ class Dtype(NamedTuple):
     ops: tuple[str, ...]
 
 
+#: The dtype of each complex dtype's real and imaginary parts.
 COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 

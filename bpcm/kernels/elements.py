@@ -1,4 +1,4 @@
-"""Loads and stores one element of any dtype. Half types are computed with as float32."""
+"""Numba intrinsics, written in LLVM IR, that load and store one array element at a raw address."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,18 +16,19 @@ Store = Callable[[int, int, Any], None]  # (address, index, value)
 
 
 def accessors(dtype: str) -> tuple[Load, Store]:
-    """Stores write every NaN as the same one.
+    """Returns the dtype's load and store. 16-bit floats are loaded as float32, and rounded back.
 
-    A processor passes on the bits of one operand's NaN, so a + b and b + a could differ otherwise.
+    A store replaces every NaN by one canonical NaN. A CPU propagates the payload of one operand's
+    NaN, so a + b and b + a could otherwise have different bits.
     """
     if dtype == "bfloat16":
         return _accessors(types.float32, _I16, _from_bfloat16, _to_bfloat16)
     if dtype == "float16":
         return _accessors(types.float32, _HALF, lambda b, x: b.fpext(x, _FLOAT), _to_float16)
     if dtype == "float32":
-        return _accessors(types.float32, _FLOAT, _unchanged, _one_nan)
+        return _accessors(types.float32, _FLOAT, _unchanged, _canonical_nan)
     if dtype == "float64":
-        return _accessors(types.float64, _DOUBLE, _unchanged, _one_nan)
+        return _accessors(types.float64, _DOUBLE, _unchanged, _canonical_nan)
     name = "uint8" if dtype == "bool" else dtype
     stored = ir.IntType(8 * np.dtype(name).itemsize)
     return _accessors(getattr(types, name), stored, _unchanged, lambda b, x: b.trunc(x, stored))
@@ -36,14 +37,16 @@ def accessors(dtype: str) -> tuple[Load, Store]:
 def _accessors(
     computed: Any, stored: Any, widen: Callable[..., Any], narrow: Callable[..., Any]
 ) -> tuple[Load, Store]:
-    def place(builder: Any, args: list[Any]) -> Any:
+    """`computed` is the Numba type of a loaded value, and `stored` the LLVM type in memory."""
+
+    def element_at(builder: Any, args: list[Any]) -> Any:
         return builder.gep(pointer(builder, args[0], stored), [args[1]], inbounds=True)
 
     def load(builder: Any, _: Any, args: list[Any]) -> Any:
-        return widen(builder, builder.load(place(builder, args), align=1))
+        return widen(builder, builder.load(element_at(builder, args), align=1))
 
     def store(builder: Any, _: Any, args: list[Any]) -> None:
-        builder.store(narrow(builder, args[2]), place(builder, args), align=1)
+        builder.store(narrow(builder, args[2]), element_at(builder, args), align=1)
 
     return primitive(computed, load), primitive(types.none, store)
 
@@ -52,13 +55,13 @@ def _unchanged(_: Any, value: Any) -> Any:
     return value
 
 
-def _one_nan(builder: Any, value: Any) -> Any:
+def _canonical_nan(builder: Any, value: Any) -> Any:
     is_nan = builder.fcmp_unordered("uno", value, value)
     return builder.select(is_nan, value.type(float("nan")), value)
 
 
 def _to_float16(builder: Any, value: Any) -> Any:
-    return builder.fptrunc(_one_nan(builder, value), _HALF)
+    return builder.fptrunc(_canonical_nan(builder, value), _HALF)
 
 
 def _from_bfloat16(builder: Any, value: Any) -> Any:
@@ -66,7 +69,8 @@ def _from_bfloat16(builder: Any, value: Any) -> Any:
 
 
 def _to_bfloat16(builder: Any, value: Any) -> Any:
-    bits = builder.bitcast(_one_nan(builder, value), I32)
+    """Keeps a float32's upper 16 bits, rounding to nearest with ties to even."""
+    bits = builder.bitcast(_canonical_nan(builder, value), I32)
     is_odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
     to_nearest_even = builder.add(builder.add(bits, I32(0x7FFF)), is_odd)
     return builder.trunc(builder.lshr(to_nearest_even, I32(16)), _I16)

@@ -1,7 +1,8 @@
-"""The reduction loops. Each op gives the same bits whichever operand comes first.
+"""CPU kernels for `out = left (op) right`. Swapping the operands never changes a bit of the result.
 
-A kernel is called as (out, left, right, nbytes, left weight, right weight, ranks), where a weight
-is the number of ranks whose contributions the operand holds. `out` may be `left`.
+The engine calls a kernel by address, through `compute` in `bpcm/engine/steps.py`, with (out, left,
+right, nbytes, ours, theirs, n). `out` may be `left`. Only "avg" uses the last three: `left` holds
+the contributions of `ours` ranks and `right` of `theirs`, so `ours + theirs == n` in the last step.
 """
 
 import functools
@@ -19,7 +20,7 @@ from bpcm_transport.native.jit import callback, inlined
 
 @functools.cache
 def kernel(dtype: str, op: str) -> int:
-    """The address of the compiled kernel."""
+    """Compiles the kernel, and returns its address."""
     if dtype in COMPLEX_PARTS and op != "prod":
         return kernel(COMPLEX_PARTS[dtype], op)
     if dtype in COMPLEX_PARTS:
@@ -33,14 +34,17 @@ def kernel(dtype: str, op: str) -> int:
 
 
 def compile_loop(loop: Callable[..., None], name: str, often_in_place: bool) -> int:
-    """The kernel computes in the default floating-point mode, whatever its thread's is."""
+    """Returns the address of a C function that runs `loop` in the default floating-point mode.
+
+    The calling thread may flush denormals or round otherwise, which would make ranks differ.
+    """
     body = inlined(loop)
 
     def run(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> int:
         mode = enter_default_mode()
-        # LLVM could otherwise do the arithmetic on these before the mode is switched.
+        # `pin` is a compiler barrier. LLVM could otherwise compute with these before the switch.
         nbytes, ours, theirs, n = pin(nbytes), pin(ours), pin(theirs), pin(n)
-        # The vectorised loop is taken only if the compiler can see that `out` and `left` are one.
+        # LLVM skips its vectorised loop for overlapping arrays, unless it sees that they are one.
         if often_in_place and out == left:
             body(out, out, right, nbytes, ours, theirs, n)
         else:
@@ -48,13 +52,13 @@ def compile_loop(loop: Callable[..., None], name: str, often_in_place: bool) -> 
         restore_mode(mode)
         return 0
 
-    run.__qualname__ = name  # it becomes the symbol, which must differ between cached kernels
+    run.__qualname__ = name  # this becomes the symbol, which must be unique among cached kernels
     return callback(run)
 
 
 def _float_min(a: Any, b: Any) -> Any:
     tie = a if math.copysign(1, a) < 0 else b  # -0 is less than 0
-    return a if a < b else b if b < a else tie if a == b else a + b
+    return a if a < b else b if b < a else tie if a == b else a + b  # a + b propagates a NaN
 
 
 def _float_max(a: Any, b: Any) -> Any:
@@ -94,23 +98,26 @@ def _element_wise(dtype: str, combine: Callable[[Any, Any], Any]) -> Callable[..
 
 
 @inlined
-def headroom(weight: int) -> int:
-    """A partial sum is kept divided by this power of two: that is exact, and cannot overflow."""
+def next_power_of_two(count: int) -> int:
     power = 1
-    while power < weight:
+    while power < count:
         power *= 2
     return power
 
 
 def _float_average(dtype: str) -> Callable[..., None]:
+    """A partial sum over k ranks is stored divided by `next_power_of_two(k)`, to avoid overflow.
+
+    Scaling by powers of two is exact. Only the last step divides by what remains of `n`.
+    """
     (load, store), itemsize = accessors(dtype), DTYPES[dtype].itemsize
     real = np.float64 if dtype == "float64" else np.float32
 
     def loop(out: int, left: int, right: int, nbytes: int, ours: int, theirs: int, n: int) -> None:
-        room = headroom(ours + theirs)
-        a, b = real(headroom(ours) / room), real(headroom(theirs) / room)
-        if ours + theirs == n and n != room:
-            divisor = real(n / room)
+        scale = next_power_of_two(ours + theirs)
+        a, b = real(next_power_of_two(ours) / scale), real(next_power_of_two(theirs) / scale)
+        if ours + theirs == n and n != scale:
+            divisor = real(n / scale)
             for i in range(nbytes // itemsize):
                 store(out, i, (load(left, i) * a + load(right, i) * b) / divisor)
         else:
@@ -121,6 +128,7 @@ def _float_average(dtype: str) -> Callable[..., None]:
 
 
 def _integer_average(dtype: str) -> Callable[..., None]:
+    """Sums with wrap-around. The last step divides by `n`, rounding towards zero as C does."""
     (load, store), itemsize = accessors(dtype), DTYPES[dtype].itemsize
     wide = np.uint64 if dtype.startswith("u") else np.int64
 
