@@ -1,1 +1,1 @@
-"""From an algorithm's function to one rank's table of steps."""
+"""An algorithm records one rank's `Program`, which is compiled into a `Plan`: a table of steps."""

@@ -1,7 +1,7 @@
-"""Proves an algorithm right for one layout, by running all ranks' plans on symbols.
+"""Proves an algorithm correct for one layout, by running all ranks' plans on symbolic values.
 
 Sends are unbuffered: a send and its receive happen together or not at all. A step's result does not
-depend on when it runs, so one schedule stands for all.
+depend on when it runs, so checking one interleaving of the steps checks them all.
 """
 
 import functools
@@ -9,13 +9,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from bpcm.errors import ConfigError
-from bpcm.plan.collectives import Collective, Origin
+from bpcm.plan.collectives import Origin
 from bpcm.plan.compiler import NONE, Row, compile_plan, widest_step
 from bpcm.plan.program import INPUT, OUTPUT, Layout, Program
 from bpcm.plan.registry import Algorithm
 
-#: Checking takes all ranks' plans, so a larger job checks a plug-in on its first ranks only.
-MOST_RANKS_VETTED = 32
+#: Checking needs every rank's plan, so a larger job checks a plug-in on its first ranks only.
+MAX_CHECKED_RANKS = 32
 
 
 class PlanError(ConfigError):
@@ -24,12 +24,12 @@ class PlanError(ConfigError):
 
 @functools.lru_cache(256)
 def vet(algorithm: Algorithm, layout: Layout, root: int) -> None:
-    """Before an outside plug-in is first used."""
-    check(algorithm, sample_of(layout), root % MOST_RANKS_VETTED)
+    """Checks a third-party algorithm before its first use. Raises PlanError if it is wrong."""
+    check(algorithm, first_ranks_of(layout), root % MAX_CHECKED_RANKS)
 
 
-def sample_of(layout: Layout) -> Layout:
-    return Layout(layout.node_of[:MOST_RANKS_VETTED])
+def first_ranks_of(layout: Layout) -> Layout:
+    return Layout(layout.node_of[:MAX_CHECKED_RANKS])
 
 
 def check(algorithm: Algorithm, layout: Layout, root: int = 0) -> None:
@@ -41,9 +41,9 @@ def check(algorithm: Algorithm, layout: Layout, root: int = 0) -> None:
                     f"rank 0 splits a block into {programs[0].units} parts and rank {program.rank} "
                     f"into {program.units}; every rank must split equally finely"
                 )
-        # A step on several units runs whole when they are small, and a unit at a time otherwise.
+        # The engine runs a multi-unit step whole for small arrays, and unit by unit for large ones.
         for widest in sorted({1, max(map(widest_step, programs))}, reverse=True):
-            _Run(programs, widest).prove(algorithm.collective, root)
+            _Run(programs, widest).prove()
     except PlanError as error:
         place = f"{layout.size} ranks" + f" on {len(layout.nodes)} nodes" * (len(layout.nodes) > 1)
         place += f" with root {root}" * algorithm.collective.rooted
@@ -51,7 +51,10 @@ def check(algorithm: Algorithm, layout: Layout, root: int = 0) -> None:
 
 
 class _Value:
-    """Values that were computed alike are one object. Every op is commutative, to the bit."""
+    """An input block, or the reduction of two values. `weight` counts the input blocks in it.
+
+    Equal expressions are one object. a + b equals b + a, as every op is bitwise commutative.
+    """
 
     __slots__ = ("origin", "parts", "weight")
 
@@ -76,7 +79,7 @@ class _Rank:
         self.program, self.number = program, program.rank
         self.rows, self._needs = [Row(*row) for row in plan.rows.tolist()], plan.needs.tolist()
         self.done = [False] * len(self.rows)
-        #: Steps run in order within each: ("send", peer), ("recv", peer) and ("local", NONE).
+        #: Each queue's steps run in order. Keys: ("send", peer), ("recv", peer), ("local", NONE).
         self.queues: defaultdict[tuple[str, int], deque[int]] = defaultdict(deque)
         for index, row in enumerate(self.rows):
             kind = "local" if row.peer == NONE else "send" if row.out_buffer == NONE else "recv"
@@ -85,19 +88,15 @@ class _Rank:
         self.writers: dict[tuple[int, int], int] = {}
 
     def unmet(self, index: int) -> list[int]:
-        first = self.rows[index - 1].needs_end if index else 0
-        return [
-            need for need in self._needs[first : self.rows[index].needs_end] if not self.done[need]
-        ]
+        """Returns the steps that this step depends on and that have not run yet."""
+        start, end = self.rows[index - 1].needs_end if index else 0, self.rows[index].needs_end
+        return [need for need in self._needs[start:end] if not self.done[need]]
 
     def name(self, index: int) -> str:
         number = self.rows[index].action
         action = self.program.actions[number]
-        peer = (
-            ""
-            if action.peer is None
-            else f" {'to' if action.name == 'send' else 'from'} rank {action.peer}"
-        )
+        direction = "to" if action.name == "send" else "from"
+        peer = "" if action.peer is None else f" {direction} rank {action.peer}"
         return f"step {number} of rank {self.number} ({action.name}{peer}, {action.place})"
 
 
@@ -105,38 +104,36 @@ class _Run:
     def __init__(self, programs: list[Program], widest: int) -> None:
         self._ranks = [_Rank(program, widest) for program in programs]
         self._units, self._collective = programs[0].units, programs[0].collective
-        self._leaf = functools.cache(_Value)
+        self._root, self._leaf = programs[0].root, functools.cache(_Value)
         self._sum = functools.cache(lambda a, b: _Value(None, (a, b)))
+        self._origins = functools.cache(_Value.origins)
 
-    def prove(self, collective: Collective, root: int) -> None:
+    def prove(self) -> None:
         self._require_pairs()
-        agenda = deque(self._ranks)
-        while agenda:
-            agenda += self._advance(agenda.popleft())
+        runnable = deque(self._ranks)
+        while runnable:
+            runnable += self._advance(runnable.popleft())
         for rank in self._ranks:
             if not all(rank.done):
-                raise PlanError(f"it deadlocks: {self._circle(rank, rank.done.index(False))}")
-        self._require_results(collective, root)
+                raise PlanError(f"it deadlocks: {self._cycle(rank, rank.done.index(False))}")
+        for rank in self._ranks:
+            for unit in range(rank.program.output.stop * self._units):
+                self._require_result(rank, unit)
 
     def _require_pairs(self) -> None:
         for rank in self._ranks:
-            for (kind, peer), ours in list(rank.queues.items()):
-                if kind != "local":
-                    theirs = self._partner(rank, kind, peer)
-                    if len(ours) > len(theirs):
-                        lack = "receives" if kind == "send" else "sends"
-                        raise PlanError(
-                            f"{rank.name(ours[len(theirs)])} has no partner: "
-                            f"rank {peer} never {lack} it"
-                        )
+            for (kind, peer), ours in rank.queues.items():
+                if kind != "local" and len(ours) > (paired := len(self._partner(rank, kind, peer))):
+                    verb = "receives" if kind == "send" else "sends"
+                    step = rank.name(ours[paired])
+                    raise PlanError(f"{step} has no partner: rank {peer} never {verb} it")
 
     def _partner(self, rank: _Rank, kind: str, peer: int) -> deque[int]:
-        return self._ranks[peer].queues.get(
-            ("recv" if kind == "send" else "send", rank.number), deque()
-        )
+        opposite = "recv" if kind == "send" else "send"
+        return self._ranks[peer].queues.get((opposite, rank.number), deque())
 
     def _advance(self, rank: _Rank) -> Iterator[_Rank]:
-        """Run what it can, and yield the ranks that may now be able to go on."""
+        """Runs the rank's steps that are ready, and returns the ranks that this may unblock."""
         woken = set()
         for (kind, peer), queue in rank.queues.items():
             while queue and not rank.unmet(queue[0]):
@@ -178,10 +175,10 @@ class _Run:
         return known
 
     def _value_at(self, rank: _Rank, buffer: int, unit: int) -> _Value | None:
-        given = buffer == (INPUT if self._collective.input else OUTPUT)
-        return rank.memory.get((buffer, unit)) or (
-            self._leaf((rank.number, unit // self._units)) if given else None
-        )
+        value = rank.memory.get((buffer, unit))
+        if not value and buffer == (INPUT if self._collective.input else OUTPUT):
+            return self._leaf((rank.number, unit // self._units))
+        return value
 
     def _write(self, rank: _Rank, index: int, values: list[_Value]) -> None:
         row = rank.rows[index]
@@ -202,7 +199,8 @@ class _Run:
         if times > 1:
             raise PlanError(f"{rank.name(index)} counts the contribution of rank {origin} twice")
 
-    def _circle(self, rank: _Rank, index: int) -> str:
+    def _cycle(self, rank: _Rank, index: int) -> str:
+        """Follows what a blocked step waits for, and describes the cycle that this leads to."""
         trail: list[tuple[_Rank, int]] = []
         while (rank, index) not in trail:
             trail.append((rank, index))
@@ -211,37 +209,27 @@ class _Run:
                 index = unmet[0]
             else:
                 rank, index = self._ranks[peer], self._partner(rank, kind, peer)[0]
-        circle = [*trail[trail.index((rank, index)) :], (rank, index)]
-        names = [each.name(step) for each, step in circle]
+        cycle = [*trail[trail.index((rank, index)) :], (rank, index)]
+        names = [each.name(step) for each, step in cycle]
         return " waits for ".join(names if len(names) < 8 else [*names[:5], "... which", names[-1]])
 
-    def _require_results(self, collective: Collective, root: int) -> None:
-        origins = functools.cache(_Value.origins)
-        for rank in self._ranks:
-            for unit in range(rank.program.output.stop * self._units):
-                value, writer = self._value_at(rank, OUTPUT, unit), rank.writers.get((OUTPUT, unit))
-                history = (
-                    "no step writes it"
-                    if writer is None
-                    else f"it is last written by {rank.name(writer)}"
-                )
-                part = f"part {unit} of the output of rank {rank.number}"
-                wanted = set(
-                    collective.origins(rank.number, unit // self._units, len(self._ranks), root)
-                )
-                got = set(origins(value)) if value else set()
-                for problem, wrong in (("lacks", wanted - got), ("should not have", got - wanted)):
-                    for origin, block in sorted(wrong)[:1]:
-                        source = (
-                            f"block {block} of rank {origin}"
-                            if block
-                            else f"the contribution of rank {origin}"
-                        )
-                        raise PlanError(f"{part} {problem} {source}; {history}")
-                if collective.name == "allreduce" and value is not self._value_at(
-                    self._ranks[0], OUTPUT, unit
-                ):
-                    raise PlanError(
-                        f"{part} is added up in another order than rank 0's, "
-                        f"so their bits can differ; {history}"
-                    )
+    def _require_result(self, rank: _Rank, unit: int) -> None:
+        value, writer = self._value_at(rank, OUTPUT, unit), rank.writers.get((OUTPUT, unit))
+
+        def error(problem: str) -> PlanError:
+            cause = "no step writes it"
+            if writer is not None:
+                cause = f"it is last written by {rank.name(writer)}"
+            return PlanError(f"part {unit} of the output of rank {rank.number} {problem}; {cause}")
+
+        size, collective = len(self._ranks), self._collective
+        wanted = set(collective.origins(rank.number, unit // self._units, size, self._root))
+        got = set(self._origins(value)) if value else set()
+        if wanted != got:
+            verb = "lacks" if wanted - got else "should not have"
+            origin, block = min(wanted - got or got - wanted)
+            what = f"block {block}" if block else "the contribution"
+            raise error(f"{verb} {what} of rank {origin}")
+        at_rank_0 = self._value_at(self._ranks[0], OUTPUT, unit)
+        if collective.name == "allreduce" and value is not at_rank_0:
+            raise error("is added up in another order than rank 0's, so their bits can differ")

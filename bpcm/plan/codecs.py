@@ -1,4 +1,4 @@
-"""Where codecs register: ways to send float32 in fewer bytes, at the cost of precision."""
+"""The registry of lossy codecs, which send float32 values in fewer bytes."""
 
 import functools
 from collections.abc import Callable
@@ -7,16 +7,15 @@ from typing import Any
 
 from bpcm.errors import ConfigError
 from bpcm.plan import registry
-from bpcm.plan.checker import sample_of
+from bpcm.plan.checker import first_ranks_of
 from bpcm.plan.program import Layout
 
-#: The bytes that a codec puts its values into.
-BLOCK_BYTES = 64
-MOST_VALUES = 512
+#: The most values in one 64-byte block. `kernels.coding` holds a block's values on the stack.
+MAX_VALUES = 512
 
-#: element(dtype) gives load(address, index) and store(address, index, value).
+#: `element(dtype)` returns `load(address, index)` and `store(address, index, value)`.
 Element = Callable[[str], tuple[Callable[[int, int], Any], Callable[[int, int, Any], None]]]
-#: It gives encode(values, block) and decode(block, values), which take addresses.
+#: A codec's function. It returns `encode(values, block)` and `decode(block, values)`, on addresses.
 Body = Callable[[Element], tuple[Callable[[int, int], None], Callable[[int, int], None]]]
 
 
@@ -41,10 +40,10 @@ def codec(
 ) -> Callable[[Body], Body]:
     """Register a codec that puts this many float32 values into 64 bytes.
 
-    With `feedback`, what rounding loses is added to the next operation's values.
+    With `feedback`, the rounding error is added to the next operation's values (error feedback).
     """
-    if not 16 < values <= MOST_VALUES:
-        raise ConfigError(f"a codec's block holds 17 to {MOST_VALUES} values, not {values}")
+    if not 16 < values <= MAX_VALUES:
+        raise ConfigError(f"a codec's block holds 17 to {MAX_VALUES} values, not {values}")
 
     def register(body: Body) -> Body:
         new = Codec(name or body.__name__, body, values, feedback, cuda)
@@ -62,9 +61,12 @@ def codecs() -> dict[str, Codec]:
 
 @functools.lru_cache(256)
 def sums_once(algorithm: registry.Algorithm, layout: Layout) -> bool:
-    """Whether no two ranks work out the same sum. They would round it differently."""
-    layout, blocks = sample_of(layout), 0.0
+    """Returns whether each sum is computed on one rank only, which a codec requires.
+
+    Ranks that each computed a sum, from their own exact and others' rounded values, would differ.
+    """
+    layout, blocks = first_ranks_of(layout), 0.0
     for rank in range(layout.size):
         sums = (a.out for a in algorithm.record(rank, layout).actions if a.out and a.left)
         blocks += sum((chunk.stop - chunk.start) / chunk.scale for chunk in sums)
-    return abs(blocks - (layout.size - 1)) < 1e-6
+    return abs(blocks - (layout.size - 1)) < 1e-6  # a sum of n values takes n - 1 additions

@@ -24,7 +24,7 @@ class Blocks(Enum):
 @dataclass(frozen=True, eq=False)
 class Collective:
     name: str
-    #: None if it works in place.
+    #: None for a collective that works in place.
     input: Blocks | None = None
     output: Blocks = Blocks.ONE
     reduces: bool = False
@@ -49,7 +49,7 @@ class Collective:
         return [(root, 0)]
 
     def most_blocks(self, size: int) -> int:
-        """In any buffer of any rank."""
+        """Returns the number of blocks in the largest buffer of any rank."""
         return max(blocks.count(size, True) for blocks in (self.input, self.output) if blocks)
 
 
@@ -66,6 +66,6 @@ COLLECTIVES = {
         Collective("alltoall", Blocks.EACH, Blocks.EACH),
         Collective("gather", Blocks.ONE, Blocks.EACH_AT_ROOT, rooted=True),
         Collective("scatter", Blocks.EACH_AT_ROOT, Blocks.ONE, rooted=True),
-        Collective("message"),  # from rank 0 to rank 1 of a pair
+        Collective("message"),  # a point-to-point send, from rank 0 to rank 1 of a pair
     )
 }

@@ -1,6 +1,7 @@
-"""Turns a program's actions into steps with dependencies. The result holds for any byte count.
+"""Compiles a program's actions into a plan: steps with dependencies, valid for any array size.
 
-Each block is cut into `units` equal units, the finest part that the algorithm uses.
+Each block is cut into `units` equal units, the finest split that the algorithm uses. A step waits
+for the last writer of each unit that it touches, and for the readers of those that it overwrites.
 """
 
 from dataclasses import dataclass
@@ -15,20 +16,20 @@ NONE = -1
 
 
 class Row(NamedTuple):
-    """The columns of a plan. An operand that a step lacks has the buffer NONE."""
+    """One step, `out = left (op) right`. An operand that the step lacks has the buffer NONE."""
 
-    action: int  # its index in the program
+    action: int  # the index of the program's action that this step comes from
     peer: int
     width: int  # in units
     out_buffer: int
     out_unit: int
     left_buffer: int
     left_unit: int
-    left_writer: int  # the step that last wrote it
+    left_writer: int  # the step that last wrote this operand, or NONE
     right_buffer: int
     right_unit: int
     right_writer: int
-    needs_end: int  # it waits for needs[end of the step before : needs_end]
+    needs_end: int  # the step waits for the steps `needs[previous step's needs_end : needs_end]`
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Plan:
     rows: Table
     needs: Table
     units: int
-    #: First unit and width of each scratch buffer.
+    #: The first unit and the width of each scratch buffer.
     scratches: list[tuple[int, int]]
 
     def column(self, name: str) -> Table:
@@ -44,17 +45,16 @@ class Plan:
 
 
 def widest_step(program: Program) -> int:
-    """In units."""
+    """Returns the width, in units, of the program's largest chunk."""
     chunks = (action.out or action.right for action in program.actions)
-    return max(((c.stop - c.start) * program.units // c.scale for c in chunks if c), default=1)
+    return max((chunk.in_units()[1] for chunk in chunks if chunk), default=1)
 
 
 def compile_plan(program: Program, widest: int) -> Plan:
     """Actions on more than `widest` units become several steps."""
-    units = program.units
     rows: list[tuple[int, ...]] = []
     needs: list[int] = []
-    # By unit * buffers + buffer: the step that last wrote it, and those that have read it since.
+    # For each unit, keyed by `unit * buffers + buffer`: its last writer, and its readers since.
     buffers = 2 + len(program.scratches)
     writers: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
@@ -62,7 +62,7 @@ def compile_plan(program: Program, widest: int) -> Plan:
     def read(chunk: Chunk | None, skip: int, width: int, waits: set[int]) -> tuple[int, int, int]:
         if chunk is None:
             return NONE, 0, NONE
-        unit = chunk.start * units // chunk.scale + skip
+        unit = chunk.start * program.units // chunk.scale + skip
         first = unit * buffers + chunk.buffer
         for key in range(first, first + width * buffers, buffers):
             waits.add(writers.get(key, NONE))
@@ -72,7 +72,7 @@ def compile_plan(program: Program, widest: int) -> Plan:
     def write(chunk: Chunk | None, skip: int, width: int, waits: set[int]) -> tuple[int, int]:
         if chunk is None:
             return NONE, 0
-        unit = chunk.start * units // chunk.scale + skip
+        unit = chunk.start * program.units // chunk.scale + skip
         first = unit * buffers + chunk.buffer
         for key in range(first, first + width * buffers, buffers):
             waits.add(writers.get(key, NONE))
@@ -83,23 +83,15 @@ def compile_plan(program: Program, widest: int) -> Plan:
     for index, (_, peer, out, left, right, _) in enumerate(program.actions):
         shape = out or right
         assert shape
-        total = (shape.stop - shape.start) * units // shape.scale
+        total, peer = shape.in_units()[1], NONE if peer is None else peer
         for skip in range(0, total, widest):
             width = min(widest, total - skip)
             waits: set[int] = set()
             sources = read(left, skip, width, waits) + read(right, skip, width, waits)
             target = write(out, skip, width, waits)
             needs += waits - {NONE, len(rows)}
-            rows.append(
-                (index, NONE if peer is None else peer, width, *target, *sources, len(needs))
-            )
+            rows.append((index, peer, width, *target, *sources, len(needs)))
 
-    return Plan(
-        np.array(rows, np.int64).reshape(len(rows), len(Row._fields)),
-        np.array(needs, np.int64),
-        units,
-        [
-            (like.start * units // like.scale, (like.stop - like.start) * units // like.scale)
-            for like in program.scratches
-        ],
-    )
+    table = np.array(rows, np.int64).reshape(len(rows), len(Row._fields))
+    scratches = [like.in_units() for like in program.scratches]
+    return Plan(table, np.array(needs, np.int64), program.units, scratches)

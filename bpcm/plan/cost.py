@@ -1,7 +1,7 @@
 """The cost model that picks among algorithms.
 
-Its figures are constants. The choice sets the order of summation, so it must not depend on anything
-that is measured.
+Its parameters are constants. The choice of algorithm sets the order of summation, so a choice that
+depended on measurements would give different bits from run to run.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from bpcm.plan.program import Layout
 class Medium:
     latency: float  # seconds for a message that the next step waits for
     overhead: float  # seconds to send one more message
-    bandwidth: float  # bytes a second
+    bandwidth: float  # bytes per second
 
     def time(self, hops: float, nbytes: float, messages: float = 0) -> float:
         return hops * self.latency + messages * self.overhead + nbytes / self.bandwidth
@@ -25,10 +25,10 @@ NETWORK = Medium(latency=25e-6, overhead=5e-6, bandwidth=1.25e9)
 
 @dataclass(frozen=True)
 class Workload:
-    """What a cost function is given. It returns seconds, or None where the algorithm is no use."""
+    """The argument of a cost function, which returns seconds, or None if it does not apply."""
 
     layout: Layout
-    #: Of one block.
+    #: The size of one block.
     nbytes: int
 
     local = SHARED_MEMORY
@@ -44,13 +44,13 @@ class Workload:
 
     @property
     def per_node(self) -> int:
-        """The most ranks that a node has."""
+        """The largest number of ranks on one node."""
         return max(map(len, self.layout.nodes))
 
     def flat(self, hops: float, nbytes: float, messages: float = 0, crossing: float = 1) -> float:
-        """The time of an algorithm that ignores nodes, in which a rank sends `nbytes`.
+        """Estimates the seconds of a topology-blind algorithm in which a rank sends `nbytes`.
 
-        `crossing` is how many ranks' worth of that leaves one node over its shared rails.
+        `crossing` times `nbytes` leaves each node, over the rails that its ranks share.
         """
         if self.nodes == 1:
             return self.local.time(hops, nbytes, messages)
@@ -58,5 +58,5 @@ class Workload:
 
     @property
     def all_to_all_crossing(self) -> float:
-        """`crossing` where every rank sends equally to every other, which also crowds switches."""
+        """`crossing` for an all-to-all pattern, plus 10% for congestion in the switches."""
         return 1.1 * self.per_node * (self.size - self.per_node) / max(self.size - 1, 1)

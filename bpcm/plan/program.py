@@ -1,4 +1,4 @@
-"""What an algorithm is written against. Its calls move nothing; they record one rank's steps."""
+"""The interface that algorithms are written against. Its calls only record one rank's actions."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, overload
+from typing import NamedTuple
 
 from bpcm.errors import ConfigError
 from bpcm.plan.collectives import Collective
@@ -49,13 +49,18 @@ class Chunk:
         self.start, self.stop, self.scale = start, stop, scale
 
     def split(self, parts: int) -> "Parts":
-        """Equal parts. Taken together, the splits of every rank must be equally fine."""
+        """Splits into equal parts. The finest split must be the same on every rank."""
         if parts < 1:
             raise ConfigError(f"a chunk cannot be split into {parts} parts")
         start, width, scale = self.start * parts, self.stop - self.start, self.scale * parts
         common = math.gcd(start, width, scale)
         self.program.units = math.lcm(self.program.units, scale // common)
         return Parts(self, parts, start // common, width // common, scale // common)
+
+    def in_units(self) -> tuple[int, int]:
+        """Returns the first unit and the width. Later splits change the program's unit."""
+        units = self.program.units
+        return self.start * units // self.scale, (self.stop - self.start) * units // self.scale
 
 
 class Parts:
@@ -68,10 +73,6 @@ class Parts:
     def __len__(self) -> int:
         return len(self._indices)
 
-    @overload
-    def __getitem__(self, index: int) -> Chunk: ...
-    @overload
-    def __getitem__(self, index: slice) -> Chunk: ...
     def __getitem__(self, index: int | slice) -> Chunk:
         chosen = self._indices[index]
         if isinstance(chosen, int):
@@ -85,19 +86,22 @@ class Parts:
         return Chunk(whole.program, whole.buffer, start, start + count * self._width, self._scale)
 
 
+Operand = Chunk | None
+
+
 class Action(NamedTuple):
     """`out = left (op) right`. A send has only `right`; a receive gets `right` from the peer."""
 
     name: str
     peer: int | None
-    out: Chunk | None
-    left: Chunk | None
-    right: Chunk | None
+    out: Operand
+    left: Operand
+    right: Operand
     line: tuple[str, int]
 
     @property
     def place(self) -> str:
-        """Where the algorithm asked for it."""
+        """The source line of the algorithm that recorded this action."""
         return f"{os.path.basename(self.line[0])} line {self.line[1]}"
 
 
@@ -112,9 +116,9 @@ class Program:
         self.collective, self.layout = collective, layout
         self.rank, self.size, self.root = rank, layout.size, root
         self.actions: list[Action] = []
-        #: Every chunk starts and ends at a multiple of a block divided by this.
+        #: Units in a block. Every chunk starts and ends on a unit boundary.
         self.units = 1
-        #: The chunk that each scratch buffer was modelled on.
+        #: For each scratch buffer, the chunk whose size and alignment it has.
         self.scratches: list[Chunk] = []
         at_root = rank == root
         self.output = Chunk(self, OUTPUT, 0, collective.output.count(self.size, at_root), 1)
@@ -134,7 +138,7 @@ class Program:
         return self.layout.nodes[self.layout.node_of[self.rank]]
 
     def ranks_from(self, first: int) -> list[int]:
-        """All ranks, starting at `first`, in an order that enters each node once."""
+        """Returns all ranks, starting at `first`, with the ranks of each node adjacent."""
         home = self.nodes[self.layout.node_of[first]]
         others = (rank for node in self.nodes if node is not home for rank in node)
         return [first, *(rank for rank in home if rank != first), *others]
@@ -165,35 +169,30 @@ class Program:
 
     def _checked(self, peer: int) -> int:
         if peer == self.rank or not 0 <= peer < self.size:
-            raise self._refusal(f"{peer} is not another of the {self.size} ranks")
+            raise self._error(f"{peer} is not another of the {self.size} ranks")
         return peer
 
     def _record(
-        self,
-        name: str,
-        peer: int | None,
-        out: Chunk | None,
-        left: Chunk | None,
-        right: Chunk | None,
+        self, name: str, peer: int | None, out: Operand, left: Operand, right: Operand
     ) -> None:
         if out and out.buffer == INPUT:
-            raise self._refusal(f"{name} writes to the input, which is read-only")
+            raise self._error(f"{name} writes to the input, which is read-only")
         first = out or right
         assert first
         if first.start == first.stop:
-            raise self._refusal(f"{name} uses a buffer that only the root has")
+            raise self._error(f"{name} uses a buffer that only the root has")
         for other in (left, right):
             if other and other is not first and not _same_shape(first, other):
-                raise self._refusal(f"the chunks of {name} differ in size or in place in a block")
+                raise self._error(f"the chunks of {name} differ in size or in place in a block")
         caller = sys._getframe(2)
         line = caller.f_code.co_filename, caller.f_lineno
         self.actions.append(Action(name, peer, out, left, right, line))
 
-    def _refusal(self, problem: str) -> ConfigError:
+    def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"step {len(self.actions)} of rank {self.rank}: {problem}")
 
 
 def _same_shape(a: Chunk, b: Chunk) -> bool:
-    """Parts at different places in a block may differ in length, as the block may not divide."""
+    """Offsets in a block must match too: if it divides unevenly, its parts differ in bytes."""
     same_width = (a.stop - a.start) * b.scale == (b.stop - b.start) * a.scale
     return same_width and (a.start * b.scale - b.start * a.scale) % (a.scale * b.scale) == 0

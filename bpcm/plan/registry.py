@@ -1,4 +1,4 @@
-"""Where algorithms register, and how one is chosen."""
+"""The registry of algorithms, and the loading of the plug-ins that fill it."""
 
 import functools
 import runpy
@@ -67,7 +67,7 @@ def algorithms(collective: str) -> dict[str, Algorithm]:
 
 
 def estimates(collective: str, workload: Workload) -> list[tuple[float, Algorithm]]:
-    """The algorithms that offer themselves, with their times, quickest first."""
+    """Returns (estimated seconds, algorithm) for each whose cost function applies, best first."""
     offers = ((a.cost(workload), a) for a in algorithms(collective).values() if a.cost)
     usable = [(seconds, offer) for seconds, offer in offers if seconds is not None]
     return sorted(usable, key=lambda entry: (entry[0], entry[1].name))

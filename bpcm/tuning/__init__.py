@@ -1,1 +1,1 @@
-"""Which algorithm and settings an operation gets."""
+"""Chooses an operation's algorithm and settings: by rule, by cost model, or by online search."""

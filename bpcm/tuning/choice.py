@@ -1,4 +1,4 @@
-"""Applies the config's rules, and the cost model where they are silent."""
+"""Picks an operation's settings: from the config's rules, then the tuner, then the defaults."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ KIB, MIB = 2**10, 2**20
 
 
 class Tuned(NamedTuple):
-    """Settings that take the place of the defaults, but not of a rule's."""
+    """The tuner's settings. They override the defaults, and a rule overrides them."""
 
     algorithm: str | None = None
     segment: int | None = None
     window: int | None = None
-    #: All; those "near" the rank; or the "fast" ones, which are all but the slowest.
+    #: "all"; "near" for the rails nearest to the rank; or "fast" for all but the slowest.
     rails: str = "all"
 
 
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     window: int
     rails: tuple[str, ...] | None
     codec: Codec | None
-    #: For each of the above that a rule gave, where the rule stands.
+    #: For each field that a rule has set: the rule's place in the configuration.
     sources: dict[str, str]
 
 
@@ -45,10 +45,10 @@ def choose(
     tuned: Tuned = Tuned(),  # noqa: B008
     one_rail: bool = False,
 ) -> Choice:
-    """`nbytes` is that of a block. Each setting comes from the first matching rule that has it.
+    """`nbytes` is a block's size. Each setting comes from the first matching rule that has it.
 
-    With no `codec`, the rules name it; "none" is for data that no codec can be used on.
-    `one_rail`: no rank of the job has more.
+    A `codec` of None leaves the choice to the rules, and "none" forbids one. `one_rail` says that
+    no rank of the job has more than one rail.
     """
     known = registry.algorithms(collective.name)
     largest = nbytes * collective.most_blocks(layout.size)
@@ -64,7 +64,7 @@ def choose(
     algorithm = found.get("algorithm") or known.get(tuned.algorithm or "")
     if algorithm and coding and not sums_once(algorithm, layout):
         raise ConfigError(
-            f"{sources['algorithm']}: {algorithm} has several ranks work out the same sum, so it "
+            f"{sources['algorithm']}: {algorithm} computes the same sum on several ranks, so it "
             f"cannot be used with the codec {coding.name}"
         )
     segment, window = default_pipeline(collective, layout, on_gpu, one_rail)
@@ -81,33 +81,32 @@ def choose(
 def offers(
     collective: Collective, layout: Layout, nbytes: int, coded: bool
 ) -> list[tuple[float, registry.Algorithm]]:
-    """The cost model's estimates, quickest first."""
+    """Returns the cost model's estimates, best first. `coded` keeps those that allow a codec."""
     estimates = registry.estimates(collective.name, Workload(layout, nbytes))
     return [(seconds, each) for seconds, each in estimates if not coded or sums_once(each, layout)]
 
 
 def require_codec(name: str, error: type[BpcmError], where: str = "") -> None:
     if name != "none" and name not in codecs():
-        raise error(
-            f"{where}codec = {name!r} is unknown; {suggest(str(name), ['none', *codecs()])}"
-        )
+        hint = suggest(str(name), ["none", *codecs()])
+        raise error(f"{where}codec = {name!r} is unknown; {hint}")
 
 
 def default_pipeline(
     collective: Collective, layout: Layout, on_gpu: bool, one_rail: bool
 ) -> tuple[int, int]:
-    """Slices in flight should fit the cache within a node, and cover the rails' queues beyond."""
+    """Returns (segment, window): sized for the cache on one node, and to fill the rails beyond."""
     local = len(layout.nodes) == 1
     if local and not on_gpu:
         return 128 * KIB, 8
     if not on_gpu:
-        # Large segments spare system calls. But over several rails each waits for its slowest
-        # fragment, a chain or a tree is slow to fill, and one from every peer may have to be held.
+        # Large segments save system calls. But on several rails a segment waits for its slowest
+        # fragment, chains and trees take longer to fill, and a rank may buffer one for each peer.
         may_be_large = one_rail and (layout.size == 2 or collective.input)
         per_peer = min(4 * MIB >> (layout.size - 1).bit_length(), MIB)
         segment = max(per_peer if may_be_large else 0, 256 * KIB)
         return segment, 8 * MIB // segment
-    # A kernel launch costs as much as megabytes of copying, but every peer needs a stage.
+    # A kernel launch costs as much as copying megabytes, but each peer needs a staging buffer.
     per_peer = max(2 ** (32 * MIB // layout.size).bit_length() // 2, 16 * KIB)
     return (min(4 * MIB, per_peer), 4) if local else (min(512 * KIB, per_peer), 32)
 
@@ -129,13 +128,10 @@ def load_algorithms(config: Config) -> None:
 
 
 def shared_settings(config: Config) -> dict[str, str]:
-    """What ranks must agree on, in words. Windows and rails are each rank's own affair."""
-    shaping = (
-        dataclasses.replace(r, window=None, rails=None)
-        for r in config.rule
-        if r.algorithm or r.segment or r.codec
-    )
-    settings = {"their rules": "; ".join(map(_in_words, shaping)) or "none"}
+    """Returns the settings that all ranks must share, as text. Windows and rails may differ."""
+    rules = (rule for rule in config.rule if rule.algorithm or rule.segment or rule.codec)
+    shared = (dataclasses.replace(rule, window=None, rails=None) for rule in rules)
+    settings = {"their rules": "; ".join(map(_describe, shared)) or "none"}
     settings["gpu_paths_from"] = f"{config.gpu_paths_from} bytes"
     settings["tune"] = config.tune
     for name in COLLECTIVES:
@@ -144,8 +140,7 @@ def shared_settings(config: Config) -> dict[str, str]:
     return settings
 
 
-def _in_words(rule: Rule) -> str:
-    given = (
-        f for f in dataclasses.fields(rule) if f.compare and getattr(rule, f.name) != f.default
-    )
-    return "{" + ", ".join(f"{f.name} = {getattr(rule, f.name)}" for f in given) + "}"
+def _describe(rule: Rule) -> str:
+    values = ((field, getattr(rule, field.name)) for field in dataclasses.fields(rule))
+    given = (f"{f.name} = {value}" for f, value in values if f.compare and value != f.default)
+    return "{" + ", ".join(given) + "}"

@@ -1,6 +1,7 @@
-"""Looks for the quickest settings of one recurring operation, by trying them on real steps.
+"""Hill-climbs to the fastest settings of one recurring operation, by timing real training steps.
 
-It sees only figures that all ranks have agreed on, so all ranks take the same turns.
+`search` is a generator: it yields the next settings to run, and is sent their measured time. All
+ranks are sent the same times, so they all switch settings together.
 """
 
 import statistics
@@ -11,85 +12,84 @@ from typing import NamedTuple
 from bpcm.tuning.choice import Tuned
 from bpcm.tuning.space import Evidence, Space
 
-#: Steps in which the rails' rates settle.
+#: Steps to run before measuring, while the rails' bandwidth estimates converge.
 WARM_UP = 6
-MOST_STEPS, MOST_TRIALS, CONTESTS = 170, 10, 2
-#: A candidate wins a trial if it is this much quicker; one this much slower is not tried again.
+#: Limits on the steps of a search, the rounds of a comparison, and a candidate's comparisons.
+MAX_STEPS, MAX_ROUNDS, MAX_COMPARISONS = 170, 10, 2
+#: Ratios to the best time. Below MARGIN a candidate wins a round; above HOPELESS it is dropped.
 MARGIN, HOPELESS = 0.98, 1.4
-#: Noise must never cost a job a rail.
+#: The margin for leaving out a rail is wider, so that noise cannot cause that.
 RAIL_MARGIN = 0.85
-#: Trials won, less trials lost.
+#: A comparison ends early when rounds won minus rounds lost reaches one of these.
 LEAD_TO_WIN, LEAD_TO_LOSE = 4, -2
-#: Agreeing on the times of a quicker operation would cost more than tuning could gain.
-QUICKEST = 500e-6
-#: Once settled it measures this rarely. A lasting change by this factor starts the search again.
+#: For a shorter operation, agreeing on its time would cost more than tuning could gain.
+MIN_SECONDS = 500e-6
+#: After a search, every 50th step is measured. A lasting change by the factor restarts the search.
 WATCH_EVERY, CHANGE = 50, 1.25
 
 
-class Turn(NamedTuple):
+class Experiment(NamedTuple):
     settings: Tuned
-    #: How many steps to take with them; the last is measured.
+    #: How many steps to run with these settings. Only the last is measured.
     steps: int = 1
-
-
-Search = Generator[Turn, Evidence, None]
 
 
 def search(
     space: Space, best: Tuned, usual: float | None, settle: Callable[[Tuned, float], None]
-) -> Search:
-    """`usual` is the seconds that `best` took in an earlier job, if one has found it."""
-    evidence = yield Turn(best, WARM_UP)
+) -> Generator[Experiment, Evidence, None]:
+    """`usual` is `best`'s time in an earlier job, if any. `settle` gets each search's result."""
+    evidence = yield Experiment(best, WARM_UP)
     while True:
-        if evidence.seconds < QUICKEST or (
-            usual and (yield from _still_holds(best, usual, evidence))
-        ):
-            evidence = yield Turn(best, WATCH_EVERY)
+        is_short = evidence.seconds < MIN_SECONDS
+        if is_short or (usual and (yield from _is_unchanged(best, usual, evidence))):
+            evidence = yield Experiment(best, WATCH_EVERY)
             continue
         recent = deque([evidence.seconds], maxlen=5)
         for _ in range(2):
-            recent.append((evidence := (yield Turn(best))).seconds)
-        # Noise can make a good candidate lose, so one that was close gets a second contest.
-        contests, steps = Counter({best: CONTESTS}), 0
-        while steps < MOST_STEPS:
+            recent.append((evidence := (yield Experiment(best))).seconds)
+        # Noise can make a good candidate lose, so one that was close is compared a second time.
+        comparisons, steps = Counter({best: MAX_COMPARISONS}), 0
+        while steps < MAX_STEPS:
             evidence = evidence._replace(seconds=statistics.median(recent))
-            candidate = min(
-                space.neighbours(best, evidence), key=contests.__getitem__, default=best
-            )
-            if contests[candidate] >= CONTESTS:
+            neighbours = space.neighbours(best, evidence)
+            candidate = min(neighbours, key=comparisons.__getitem__, default=best)
+            if comparisons[candidate] >= MAX_COMPARISONS:
                 break
-            times, has_won = yield from _contest(candidate, best, recent)
+            times, has_won = yield from _compare(candidate, best, recent)
             is_close = min(times) < statistics.median(recent)
-            contests[candidate] += 1 if is_close and not has_won else CONTESTS
+            comparisons[candidate] += 1 if is_close and not has_won else MAX_COMPARISONS
             steps += 2 * len(times)
             if has_won:
                 best, recent = candidate, deque(times, maxlen=5)
         settle(best, usual := statistics.median(recent))
-        evidence = yield Turn(best, WATCH_EVERY)
+        evidence = yield Experiment(best, WATCH_EVERY)
 
 
-def _contest(
+def _compare(
     candidate: Tuned, best: Tuned, recent: deque[float]
-) -> Generator[Turn, Evidence, tuple[list[float], bool]]:
-    """The candidate's times, and whether it wins. The two take turns, so a slow spell hits both."""
+) -> Generator[Experiment, Evidence, tuple[list[float], bool]]:
+    """Returns the candidate's times and whether it won. Alternating exposes both to any noise."""
     times: list[float] = []
     lead = 0
     margin = RAIL_MARGIN if candidate.rails == "fast" != best.rails else MARGIN
-    while len(times) < MOST_TRIALS and LEAD_TO_LOSE < lead < LEAD_TO_WIN:
-        times.append((yield Turn(candidate)).seconds)
+    while len(times) < MAX_ROUNDS and LEAD_TO_LOSE < lead < LEAD_TO_WIN:
+        times.append((yield Experiment(candidate)).seconds)
         if min(times) > HOPELESS * statistics.median(recent):
             return times, False
-        recent.append((yield Turn(best)).seconds)
+        recent.append((yield Experiment(best)).seconds)
         lead += 1 if times[-1] < margin * recent[-1] else -1
     return times, lead > 2
 
 
-def _still_holds(best: Tuned, usual: float, evidence: Evidence) -> Generator[Turn, Evidence, bool]:
-    # A rail that is left out may have recovered, which nothing else would show.
-    if best.rails == "fast" and (yield Turn(best._replace(rails="all"))).seconds < evidence.seconds:
+def _is_unchanged(
+    best: Tuned, usual: float, evidence: Evidence
+) -> Generator[Experiment, Evidence, bool]:
+    # A rail that was left out may have recovered, and only using it can show that.
+    with_all_rails = Experiment(best._replace(rails="all"))
+    if best.rails == "fast" and (yield with_all_rails).seconds < evidence.seconds:
         return False
     for _ in range(3):
         if usual / CHANGE < evidence.seconds < usual * CHANGE:
             return True
-        evidence = yield Turn(best)
+        evidence = yield Experiment(best)
     return False

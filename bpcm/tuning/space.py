@@ -1,4 +1,4 @@
-"""The settings that are worth trying for one operation, by the cost model."""
+"""The tuner's search space: the settings that the cost model considers worth trying."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,36 +11,35 @@ from bpcm.tuning.choice import KIB, MIB, Tuned
 
 SMALLEST_SEGMENT = 16 * KIB
 WINDOWS = range(2, 257)
-#: Nothing is tried that is expected to be slower than this, as a part of the time measured.
+#: A candidate is skipped if its estimated overhead exceeds the best's by this fraction of the time.
 TOLERANCE = 0.1
-#: Leaving a rail out can pay by more than it carries, if it loses packets.
-MOST_RATE_LEFT_OUT = 0.2
-#: Data for this long must be in flight, to keep the rails busy.
+#: A lossy rail can cost more than it carries. One with less than this share may be left out.
+MAX_SHARE_LEFT_OUT = 0.2
+#: This many seconds' worth of data must be in flight to keep the rails busy.
 ROUND_TRIP = 1e-3
 
 
 def is_worth_tuning(collective: Collective, layout: Layout, nbytes: int) -> bool:
-    """Only where each rank hears from all, and the operation takes far longer than timing it."""
-    large = nbytes * collective.most_blocks(layout.size) >= (
-        MIB if len(layout.nodes) > 1 else 4 * MIB
-    )
+    """Tuning needs a collective that synchronises all ranks, and is large enough to time."""
+    threshold = MIB if len(layout.nodes) > 1 else 4 * MIB
+    large = nbytes * collective.most_blocks(layout.size) >= threshold
     return large and layout.size > 1 and not collective.rooted and collective.name != "message"
 
 
 class Evidence(NamedTuple):
     seconds: float
-    #: The most that any rank's slowest rail carries of its sum; 1 with a single rail.
+    #: The slowest rail's share of a rank's bandwidth, as the maximum over ranks. 1 for one rail.
     slowest_rail: float = 1
 
 
 @dataclass(frozen=True)
 class Space:
     workload: Workload
-    #: What a rank sends in all.
+    #: The size of a rank's largest buffer.
     nbytes: int
-    #: Those that may be chosen, quickest first by the model; none if there is no choice.
+    #: The algorithms to try, best first by the cost model. Empty if the algorithm is fixed.
     algorithms: tuple[str, ...]
-    #: 0 if a rule has fixed it.
+    #: 0 if a rule has fixed the segment size.
     largest_segment: int
     has_near_rails: bool
 
@@ -54,13 +53,10 @@ class Space:
         )
 
     def neighbours(self, best: Tuned, evidence: Evidence) -> list[Tuned]:
-        """The most promising first."""
-        return [
-            each
-            for each in self._changes(best, evidence)
-            if self.admits(each)
-            and self._extra(each, evidence) <= self._extra(best, evidence) + TOLERANCE
-        ]
+        """Returns the candidates that differ from `best` in one setting, most promising first."""
+        limit = self._overhead(best, evidence) + TOLERANCE
+        admitted = filter(self.admits, self._changes(best, evidence))
+        return [each for each in admitted if self._overhead(each, evidence) <= limit]
 
     def _changes(self, best: Tuned, evidence: Evidence) -> Iterator[Tuned]:
         assert best.segment
@@ -70,7 +66,7 @@ class Space:
             yield best._replace(rails="all")
             if self.has_near_rails:
                 yield best._replace(rails="near")
-            if evidence.slowest_rail < MOST_RATE_LEFT_OUT:
+            if evidence.slowest_rail < MAX_SHARE_LEFT_OUT:
                 yield best._replace(rails="fast")
         most_slices = max(self.nbytes // w.size // best.segment, 1)
         window = min(best.window, most_slices)
@@ -82,8 +78,8 @@ class Space:
                 yield best._replace(segment=int(best.segment * factor) // KIB * KIB)
         yield from (best._replace(algorithm=name) for name in self.algorithms)
 
-    def _extra(self, tuned: Tuned, evidence: Evidence) -> float:
-        """The part of the time that goes on messages' overhead and on an empty pipeline."""
+    def _overhead(self, tuned: Tuned, evidence: Evidence) -> float:
+        """Estimates the fraction of the time lost to per-message overhead and a small window."""
         assert tuned.segment
         assert tuned.window
         w, rate = self.workload, self.nbytes / evidence.seconds

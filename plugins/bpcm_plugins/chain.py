@@ -1,15 +1,16 @@
-"""The data passes through the ranks in a line, so every link carries it once."""
+"""Pipelined chains: the data passes through the ranks in a line, and crosses each hop once."""
 
 from bpcm.plugin import Program, Workload, algorithm
-from bpcm_plugins.phases import gather_up, hand_down
+from bpcm_plugins.phases import tree_broadcast, tree_reduce
 
 
 def chain_cost(w: Workload) -> float:
-    """Each hop holds a segment up for as long as it takes to send."""
+    """Each further hop adds the time to send one segment."""
     return w.flat(w.size - 1, w.nbytes + (w.size - 2) * min(w.nbytes, 256 * 1024))
 
 
-def links(p: Program) -> tuple[int | None, list[int]]:
+def chain(p: Program) -> tuple[int | None, list[int]]:
+    """Returns this rank's parent and children, in a chain that starts at the root."""
     order = p.ranks_from(p.root)
     me = order.index(p.rank)
     return order[me - 1] if me else None, order[me + 1 : me + 2]
@@ -18,9 +19,9 @@ def links(p: Program) -> tuple[int | None, list[int]]:
 @algorithm("broadcast", name="chain", cost=chain_cost)
 @algorithm("message", name="direct", cost=chain_cost)
 def broadcast(p: Program) -> None:
-    hand_down(p, *links(p), p.data)
+    tree_broadcast(p, *chain(p), p.data)
 
 
 @algorithm("reduce", name="chain", cost=chain_cost)
 def reduce(p: Program) -> None:
-    gather_up(p, *links(p), p.data, p.data if p.rank == p.root else p.scratch(p.data))
+    tree_reduce(p, *chain(p), p.data, p.data if p.rank == p.root else p.scratch(p.data))

@@ -1,4 +1,4 @@
-"""float32 on the wire in half or about a quarter of its bytes."""
+"""Codecs that send float32 in half or about a quarter of its bytes, for both CPU and GPU."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ __device__ void decode(const unsigned char* block, float* values) {
 """
 
 
-def halves(element: Element, dtype: str) -> Any:
+def half_precision(element: Element, dtype: str) -> Any:
     (load, store), (load_half, store_half) = element("float32"), element(dtype)
 
     def encode(values: int, block: int) -> None:
@@ -48,32 +48,35 @@ def halves(element: Element, dtype: str) -> Any:
 
 @codec(32, cuda=_HALF_CUDA.replace("HALF", "bfloat16"))
 def bf16(element: Element) -> Any:
-    return halves(element, "bfloat16")
+    return half_precision(element, "bfloat16")
 
 
 @codec(32, cuda=_HALF_CUDA.replace("HALF", "float16"))
 def fp16(element: Element) -> Any:
-    return halves(element, "float16")
+    return half_precision(element, "float16")
 
 
 @codec(60, feedback=True, cuda=_INT8_CUDA)
 def int8(element: Element) -> Any:
-    """60 whole numbers and their scale. It is a power of two, so decoded values encode exactly."""
+    """A block is 60 int8 values and a float32 scale, which is NaN if any input is not finite.
+
+    The scale is a power of two, so decoded values encode again without change.
+    """
     (load, store), (load_bits, store_bits) = element("float32"), element("int32")
     load_byte, store_byte = element("int8")
 
     def encode(values: int, block: int) -> None:
-        largest: Any = np.int32(0)
+        largest: Any = np.int32(0)  # the bits of the largest magnitude
         for i in range(60):
             largest = max(largest, np.int32(load_bits(values, i) & 0x7FFFFFFF))
-        exponent: Any = max((largest >> 23) - 6, 1)
+        exponent: Any = max((largest >> 23) - 6, 1)  # biased; scales the largest into [64, 128)
         finite = largest < 0x7F800000
-        store_bits(block, 15, 254 - exponent << 23)
+        store_bits(block, 15, 254 - exponent << 23)  # 1 / scale, to be read back as a float
         inverse, most = load(block, 15), np.float32(127)
         store_bits(block, 15, exponent << 23 if finite else 0x7FC00000)
         for i in range(60):
-            whole = max(min(np.rint(load(values, i) * inverse), most), -most)
-            store_byte(block, i, np.int32(whole if finite else np.float32(0)))
+            rounded = max(min(np.rint(load(values, i) * inverse), most), -most)
+            store_byte(block, i, np.int32(rounded if finite else np.float32(0)))
 
     def decode(block: int, values: int) -> None:
         scale = load(block, 15)

@@ -1,16 +1,16 @@
 """Every rank talks to every other: the fewest hops, for small messages and for one node."""
 
 from bpcm.plugin import Program, Workload, algorithm
-from bpcm_plugins.phases import hand_down, others, reduce_to_owners, shares, spread_from_owners
+from bpcm_plugins.phases import others, sharded_allreduce, tree_broadcast
 
 
 def exchange_cost(w: Workload) -> float:
-    """Of sending a block to every other rank."""
+    """The time for every rank to send a block to every other rank."""
     return w.flat(1, (w.size - 1) * w.nbytes, w.size - 2, w.all_to_all_crossing)
 
 
 def star_cost(w: Workload) -> float:
-    """Local peers all read the root's segment while it is in the cache."""
+    """On one node the data counts once, as all peers read the root's segment from the cache."""
     return w.flat(1, w.nbytes * (1 if w.nodes == 1 else w.size - 1), w.size - 2)
 
 
@@ -20,11 +20,11 @@ def two_shot_cost(w: Workload) -> float:
 
 @algorithm("allreduce", cost=lambda w: exchange_cost(w) + w.local.time(0, w.nbytes))
 def one_shot(p: Program) -> None:
-    """Each rank gets all the data and adds it up in the order of the ranks: one hop."""
+    """Each rank receives all the data, and sums it in rank order: one hop."""
     for peer in others(p, range(p.size)):
         p.send(peer, p.data)
     total = p.scratch(p.data)
-    # The first two may be added in either order, so ranks 0 and 1 both start from their own.
+    # The first addition is commutative, so ranks 0 and 1 can both start from their own data.
     so_far = p.data if p.rank < 2 else None
     for peer in range(p.size):
         if peer != p.rank and so_far:
@@ -41,17 +41,14 @@ def one_shot(p: Program) -> None:
 
 @algorithm("allreduce", name="direct", cost=two_shot_cost)
 def allreduce(p: Program) -> None:
-    """Each rank adds up one part for all, then hands it out: two hops."""
-    everyone = range(p.size)
-    owned = shares(everyone, p.data)
-    reduce_to_owners(p, everyone, owned)
-    spread_from_owners(p, everyone, owned)
+    """Each rank reduces one shard, and sends the result to all others: two hops."""
+    sharded_allreduce(p, range(p.size))
 
 
 @algorithm("broadcast", name="direct", cost=star_cost)
 def broadcast(p: Program) -> None:
     is_root = p.rank == p.root
-    hand_down(p, None if is_root else p.root, others(p, range(p.size)) * is_root, p.data)
+    tree_broadcast(p, None if is_root else p.root, others(p, range(p.size)) * is_root, p.data)
 
 
 @algorithm("allgather", name="direct", cost=exchange_cost)

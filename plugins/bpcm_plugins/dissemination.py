@@ -7,7 +7,7 @@ from bpcm.plugin import Program, algorithm
 
 @algorithm("barrier", cost=lambda w: w.flat(math.log2(w.size), 0))
 def dissemination(p: Program) -> None:
-    """The data is empty; reducing into it makes each round wait for the one before."""
+    """The data is empty. Reducing into it only makes each round depend on the one before."""
     distance = 1
     while distance < p.size:
         heard = p.scratch(p.data)

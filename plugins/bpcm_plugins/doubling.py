@@ -1,6 +1,6 @@
-"""Partners at distances 1, 2, 4 and so on: log2(n) rounds.
+"""Allreduces in which ranks pair up at distances 1, 2, 4 and so on, for log2(n) rounds.
 
-Ranks beyond a power of two give their data to a neighbour first, and get the result from it.
+If n is not a power of two, each extra rank gives its data to a neighbour, and gets the result back.
 """
 
 import math
@@ -41,7 +41,7 @@ def among_a_power_of_two(p: Program, body: Callable[[int, list[int]], None]) -> 
 
 @algorithm("allreduce", cost=halving_cost)
 def halving_doubling(p: Program) -> None:
-    """Each round of the reduce-scatter swaps half as much; the all-gather undoes them."""
+    """Rabenseifner's: reduce-scatter by recursive halving, allgather by recursive doubling."""
     chunk = p.data.split(1 << p.size.bit_length() - 1)
 
     def body(me: int, partners: list[int]) -> None:
@@ -62,7 +62,7 @@ def halving_doubling(p: Program) -> None:
 
 @algorithm("allreduce", cost=doubling_cost)
 def recursive_doubling(p: Program) -> None:
-    """Partners swap all that they have: half the hops, for small messages."""
+    """Partners exchange the whole array: half the hops of halving-doubling, for small messages."""
 
     def body(_: int, partners: list[int]) -> None:
         theirs = p.scratch(p.data)

@@ -1,4 +1,4 @@
-"""Allreduces that give ranks different parts to play, by where they are."""
+"""Allreduces in which a rank's role depends on its node or its position in a grid."""
 
 import math
 
@@ -15,15 +15,15 @@ def hierarchical_cost(w: Workload) -> float | None:
 
 @algorithm("allreduce", cost=hierarchical_cost)
 def hierarchical(p: Program) -> None:
-    """Within the node, then a ring across the nodes for each part, then within the node again."""
+    """A reduce-scatter within each node, a ring across nodes for each shard, then an allgather."""
     width = min(map(len, p.nodes))
-    p.data.split(width * len(p.nodes))  # ranks that own no part must split as finely as the rest
-    owned = phases.shares(p.local_ranks[:width], p.data)
+    p.data.split(width * len(p.nodes))  # ranks that own no shard must split as finely as the rest
+    owned = phases.shards(p.local_ranks[:width], p.data)
     phases.reduce_to_owners(p, p.local_ranks, owned)
     if p.rank in owned:
         place = p.local_ranks.index(p.rank)
         phases.ring_allreduce(p, [node[place] for node in p.nodes], owned[p.rank])
-    phases.spread_from_owners(p, p.local_ranks, owned)
+    phases.broadcast_from_owners(p, p.local_ranks, owned)
 
 
 def row_length(size: int) -> int:
@@ -39,7 +39,7 @@ def torus_cost(w: Workload) -> float:
 
 @algorithm("allreduce", cost=lambda w: torus_cost(w) if row_length(w.size) < w.size else None)
 def torus(p: Program) -> None:
-    """Rings along the rows and columns of a grid: a ring's bytes in about 4 sqrt(n) hops."""
+    """Rings along a grid's rows and columns: a ring's traffic, in about 4 sqrt(n) hops."""
     order, columns = p.ranks_from(0), row_length(p.size)
     y, x = divmod(order.index(p.rank), columns)
     row, chunk = order[y * columns : (y + 1) * columns], p.data.split(columns)
@@ -50,7 +50,5 @@ def torus(p: Program) -> None:
 
 @algorithm("allreduce")
 def parameter_server(p: Program) -> None:
-    """The first rank of each node serves a shard: all push to it, and pull the sum."""
-    owned = phases.shares([node[0] for node in p.nodes], p.data)
-    phases.reduce_to_owners(p, range(p.size), owned)
-    phases.spread_from_owners(p, range(p.size), owned)
+    """The first rank of each node serves a shard. All ranks push to it, and pull the sum."""
+    phases.sharded_allreduce(p, [node[0] for node in p.nodes])

@@ -1,4 +1,4 @@
-"""Halves of an allreduce, for algorithms to put together. Each works among some of the ranks."""
+"""Building blocks of the algorithms. Each works on a subset of the ranks."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from bpcm.plugin import Chunk, Parts, Program
 
 
 def neighbours(p: Program, ring: Sequence[int]) -> tuple[int, int, int]:
-    """This rank's position, and the ranks before and after it."""
+    """Returns this rank's position in the ring, and the ranks before and after it."""
     me = ring.index(p.rank)
     return me, ring[me - 1], ring[(me + 1) % len(ring)]
 
@@ -20,7 +20,7 @@ def ring_reduce_scatter(p: Program, ring: Sequence[int], chunk: Parts) -> None:
 
 
 def ring_allgather(p: Program, ring: Sequence[int], chunk: Parts | Sequence[Chunk]) -> None:
-    """`ring[i]` has `chunk[i]`, and afterwards all have all."""
+    """`ring[i]` starts with `chunk[i]`. Afterwards every rank of the ring has every chunk."""
     (me, left, right), n = neighbours(p, ring), len(ring)
     for i in range(n - 1):
         p.send(right, chunk[(me - i) % n])
@@ -34,7 +34,7 @@ def ring_allreduce(p: Program, ring: Sequence[int], data: Chunk) -> None:
 
 
 def others(p: Program, members: Sequence[int]) -> list[int]:
-    """The other members, starting after this rank, so that not all turn to the same one first."""
+    """Returns the other members, starting after this rank, so that no peer becomes a hot spot."""
     me = members.index(p.rank)
     return [*members[me + 1 :], *members[:me]]
 
@@ -48,7 +48,7 @@ def reduce_to_owners(p: Program, members: Sequence[int], owned: dict[int, Chunk]
         p.recv_reduce(peer, owned[p.rank])
 
 
-def spread_from_owners(p: Program, members: Sequence[int], owned: dict[int, Chunk]) -> None:
+def broadcast_from_owners(p: Program, members: Sequence[int], owned: dict[int, Chunk]) -> None:
     for peer in others(p, members) if p.rank in owned else ():
         p.send(peer, owned[p.rank])
     for peer in reversed(others(p, members)):
@@ -56,15 +56,21 @@ def spread_from_owners(p: Program, members: Sequence[int], owned: dict[int, Chun
             p.recv(peer, owned[peer])
 
 
-def shares(owners: Sequence[int], data: Chunk) -> dict[int, Chunk]:
+def shards(owners: Sequence[int], data: Chunk) -> dict[int, Chunk]:
     chunk = data.split(len(owners))
     return {owner: chunk[i] for i, owner in enumerate(owners)}
 
 
-def gather_up(
+def sharded_allreduce(p: Program, owners: Sequence[int]) -> None:
+    owned = shards(owners, p.data)
+    reduce_to_owners(p, range(p.size), owned)
+    broadcast_from_owners(p, range(p.size), owned)
+
+
+def tree_reduce(
     p: Program, parent: int | None, children: Sequence[int], data: Chunk, total: Chunk
 ) -> None:
-    """Add up along a tree. `total` takes the partial sum; it may be `data`."""
+    """Reduces towards the root. `total` receives this subtree's sum, and may be `data`."""
     for child in children:
         p.recv_reduce(child, total, data)
         data = total
@@ -72,7 +78,7 @@ def gather_up(
         p.send(parent, data)
 
 
-def hand_down(p: Program, parent: int | None, children: Sequence[int], data: Chunk) -> None:
+def tree_broadcast(p: Program, parent: int | None, children: Sequence[int], data: Chunk) -> None:
     if parent is not None:
         p.recv(parent, data)
     for child in children:

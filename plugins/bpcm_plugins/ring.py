@@ -1,4 +1,4 @@
-"""Each rank talks only to its two neighbours, and sends the least that is possible."""
+"""Rings: each rank talks only to its two neighbours, and sends the minimum number of bytes."""
 
 from bpcm.plugin import Program, Workload, algorithm
 from bpcm_plugins.phases import neighbours, ring_allgather, ring_allreduce
@@ -14,7 +14,7 @@ def one_round_cost(w: Workload) -> float:
 
 @algorithm("allreduce", name="ring", cost=allreduce_cost)
 def allreduce(p: Program) -> None:
-    """Reduce-scatter, then all-gather: 2(n-1) hops."""
+    """Reduce-scatter, then allgather: 2(n-1) hops."""
     ring_allreduce(p, p.ranks_from(0), p.data)
 
 
@@ -27,7 +27,7 @@ def allgather(p: Program) -> None:
 
 @algorithm("reduce_scatter", name="ring", cost=one_round_cost)
 def reduce_scatter(p: Program) -> None:
-    """The input is read-only, so partial sums take turns in two scratch chunks."""
+    """The input is read-only, so partial sums alternate between two scratch chunks."""
     ring, block, n = p.ranks_from(0), p.input.split(p.size), p.size
     me, left, right = neighbours(p, ring)
     spare = [p.scratch(p.output) for _ in range(min(n - 2, 2))]

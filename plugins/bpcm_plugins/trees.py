@@ -3,20 +3,19 @@
 import math
 
 from bpcm.plugin import Program, Workload, algorithm
-from bpcm_plugins.phases import gather_up, hand_down
+from bpcm_plugins.phases import tree_broadcast, tree_reduce
 
-Family = tuple[int | None, list[int]]  # a parent, and children
+Family = tuple[int | None, list[int]]  # a rank's parent (None at the root) and its children
 
 
 def binomial(p: Program) -> Family:
-    """The children with the most descendants come first."""
+    """Returns this rank's place in a binomial tree. Children with larger subtrees come first."""
     order = p.ranks_from(p.root)
     me = order.index(p.rank)
-    reach = me & -me or 2 * p.size
+    reach = me & -me or 2 * p.size  # the lowest set bit: the distance to the parent
     steps = [1 << bit for bit in reversed(range(p.size.bit_length()))]
-    return order[me - reach] if me else None, [
-        order[me + s] for s in steps if s < reach and me + s < p.size
-    ]
+    children = [order[me + step] for step in steps if step < reach and me + step < p.size]
+    return order[me - reach] if me else None, children
 
 
 def binomial_cost(w: Workload) -> float:
@@ -26,17 +25,17 @@ def binomial_cost(w: Workload) -> float:
 
 @algorithm("broadcast", name="binomial_tree", cost=binomial_cost)
 def broadcast(p: Program) -> None:
-    hand_down(p, *binomial(p), p.data)
+    tree_broadcast(p, *binomial(p), p.data)
 
 
 @algorithm("reduce", name="binomial_tree", cost=binomial_cost)
 def reduce(p: Program) -> None:
     parent, children = binomial(p)
-    gather_up(p, parent, children[::-1], p.data, p.data if parent is None else p.scratch(p.data))
+    tree_reduce(p, parent, children[::-1], p.data, p.data if parent is None else p.scratch(p.data))
 
 
 def binary(order: list[int], rank: int) -> Family:
-    """The tree of a binary search through `order`, in which even positions are the leaves."""
+    """Returns the rank's place in a binary search tree over `order`, with leaves at even places."""
     me, parent, low, high = order.index(rank), None, 0, len(order)
 
     def top(low: int, high: int) -> int:
@@ -55,10 +54,10 @@ def double_tree_cost(w: Workload) -> float:
 
 @algorithm("allreduce", cost=double_tree_cost)
 def double_binary_tree(p: Program) -> None:
-    """Each half goes up and down its own tree. One's leaves are the other's branches."""
+    """As in NCCL, each half has its own tree, and one tree's leaves are the other's parents."""
     order, half = p.ranks_from(0), p.data.split(2)
     trees = [binary(order, p.rank), binary(order[1:] + order[:1], p.rank)]
     for i, family in enumerate(trees):
-        gather_up(p, *family, half[i], half[i])
+        tree_reduce(p, *family, half[i], half[i])
     for i, family in enumerate(trees):
-        hand_down(p, *family, half[i])
+        tree_broadcast(p, *family, half[i])
