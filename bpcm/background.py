@@ -1,4 +1,4 @@
-"""Contains the failures of background work that a job can do without, such as its reports."""
+"""Keeps a failure of optional background work, such as status reports, from failing the job."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ _logged: set[tuple[str, type[Exception]]] = set()
 
 @contextmanager
 def contained(what: str) -> Iterator[None]:
-    """Each kind of failure is logged once, as the work may be tried again on every tick."""
+    """Swallows exceptions. Each kind is logged only once, as the work may be retried often."""
     try:
         yield
     except Exception as error:

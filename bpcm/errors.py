@@ -1,4 +1,4 @@
-"""Everything BPCM raises. Messages name a rank as "rank 3"."""
+"""BPCM's exceptions, and helpers for their messages. Messages name a rank as "rank 3"."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ class ConfigError(BpcmError):
 
 
 class StartupError(BpcmError):
-    """The job could not be put together."""
+    """The ranks could not find or connect to each other at start-up."""
 
 
 class RankDiedError(BpcmError):
@@ -25,11 +25,11 @@ class RankDiedError(BpcmError):
 
 
 class RankFrozenError(BpcmError):
-    """A rank's process does not answer."""
+    """A rank's process has stopped responding."""
 
 
 class RankAbsentError(BpcmError):
-    """A rank did not call an operation that the others are in."""
+    """A rank did not call an operation that the other ranks are waiting in."""
 
 
 class MismatchError(BpcmError):
@@ -37,7 +37,7 @@ class MismatchError(BpcmError):
 
 
 class NetworkError(BpcmError):
-    """All ranks are in the operation, but their data does not get through."""
+    """All ranks have called the operation, but their data does not arrive."""
 
 
 class DeviceError(BpcmError):

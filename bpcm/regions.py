@@ -1,4 +1,8 @@
-"""The bytes that an array covers, and an index that finds the arrays that share some of them."""
+"""Address ranges of arrays, and an index that finds the ones that overlap a given array.
+
+The index keeps intervals of addresses. The columns of a matrix all span nearly the same interval,
+so they are grouped in a `_Matrix`, which indexes them by their offset within a row instead.
+"""
 
 import bisect
 import itertools
@@ -10,10 +14,10 @@ import numpy as np
 
 T = TypeVar("T")
 
-#: Its first byte and the end of its last; and, if there are gaps between, an array that lies so.
-#: That array is never read: its memory may be on a GPU.
+#: (start address, end address, view). The view is None for a contiguous array. Otherwise it is an
+#: array with the same address and strides, which is never read, as the memory may be on a GPU.
 Region = tuple[int, int, np.ndarray[Any, Any] | None]
-#: An exact answer can take exponential time. Past this much work, two arrays count as overlapping.
+#: An exact overlap test can take exponential time. Past this effort, arrays count as overlapping.
 _MOST_WORK = 100_000
 
 
@@ -37,15 +41,15 @@ def overlap(a: Region, b: Region) -> bool:
 
 
 def covers(a: Region, b: Region) -> bool:
-    """Whether all of b is known to lie in a."""
+    """Returns whether every byte of `b` is in `a`. For a strided `a`, False may mean unknown."""
     if a[2] is None:
         return a[0] <= b[0] and b[1] <= a[1]
     return b[2] is not None and a[2].__array_interface__ == b[2].__array_interface__
 
 
 def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
-    face = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, True), **face}))
+    layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, True), **layout}))
 
 
 def _view(region: Region) -> Any:
@@ -54,7 +58,7 @@ def _view(region: Region) -> Any:
 
 
 def _as_columns(region: Region) -> tuple[int, int, int] | None:
-    """If it lies in some columns of a matrix: the length of a row, and where in a row they lie."""
+    """For some columns of a matrix, returns the row stride and their byte range within a row."""
     start, end, view = region
     if view is None:
         return None
@@ -65,15 +69,15 @@ def _as_columns(region: Region) -> tuple[int, int, int] | None:
     return (row, start % row, start % row + width) if width < row else None
 
 
-#: Its start, a serial number, its end, and what it stands for.
+#: (start, serial number to break ties, end, item)
 _Interval = tuple[int, int, int, Any]
 
 
 class _Intervals:
-    """Those of like length are kept sorted together, so a search need look back only so far."""
+    """Keeps a sorted list for each power of two in length, which bounds a search's look-back."""
 
     def __init__(self) -> None:
-        #: By the bit length of their lengths.
+        #: The key is the bit length of the intervals' lengths.
         self.levels: dict[int, list[_Interval]] = {}
         self._serials = itertools.count()
 
@@ -100,62 +104,62 @@ class _Intervals:
 
 
 class _Matrix(_Intervals):
-    """A matrix's columns have overlapping bounds, so they are indexed by their place in a row."""
+    """The regions with one row stride and similar addresses, indexed by their offset in a row."""
 
-    def __init__(self, key: tuple[int, int, int]) -> None:
+    def __init__(self, key: tuple[int, int, int], parent: _Intervals) -> None:
         super().__init__()
-        self.key, self.row = key, key[0]
+        self.key, self.row, self._parent = key, key[0], parent
+        #: The addresses that the regions span, as an interval in `parent`.
         self.bounds: _Interval | None = None
+
+    def extend_bounds(self, start: int, end: int) -> None:
+        if self.bounds:
+            self._parent.remove(self.bounds)
+            start, end = min(start, self.bounds[0]), max(end, self.bounds[2])
+        self.bounds = self._parent.add(start, end, self)
 
     def near(self, region: Region) -> list[Any]:
         row, first, last = _as_columns(region) or (0, 0, 0)
         if row != self.row:
             return self.overlapping(0, 2 * self.row)
-        # Columns may wrap round the end of a row, as a row starts wherever its address divides.
+        # Offsets are addresses modulo the stride, so a range may wrap around the end of a row.
         shifted = (self.overlapping(first + shift, last + shift) for shift in (-row, 0, row))
         return [*dict.fromkeys(itertools.chain(*shifted))]
 
 
 class Entry(Generic[T]):
-    __slots__ = ("interval", "matrix", "owner", "region")
+    __slots__ = ("interval", "owner", "region", "table")
 
-    def __init__(self, region: Region, owner: T) -> None:
-        self.region, self.owner = region, owner
-        self.interval: _Interval | None = None
-        self.matrix: _Matrix | None = None
+    def __init__(self, region: Region, owner: T, table: _Intervals, start: int, end: int) -> None:
+        self.region, self.owner, self.table = region, owner, table
+        self.interval: _Interval | None = table.add(start, end, self)
 
 
 class RegionIndex(Generic[T]):
     def __init__(self) -> None:
-        #: Of entries and matrices.
+        #: Holds entries and matrices, by their addresses.
         self._bounds = _Intervals()
         self._matrices: dict[tuple[int, int, int], _Matrix] = {}
 
     def add(self, region: Region, owner: T) -> Entry[T]:
-        entry, (start, end, _) = Entry(region, owner), region
+        start, end, _ = region
         if not (columns := _as_columns(region)):
-            entry.interval = self._bounds.add(start, end, entry)
-            return entry
+            return Entry(region, owner, self._bounds, start, end)
         level = (end - start).bit_length()
         key = columns[0], level, start >> level
-        matrix = entry.matrix = self._matrices.get(key) or self._matrices.setdefault(
-            key, _Matrix(key)
-        )
-        entry.interval = matrix.add(*columns[1:], entry)
-        if matrix.bounds:
-            self._bounds.remove(matrix.bounds)
-            start, end = min(start, matrix.bounds[0]), max(end, matrix.bounds[2])
-        matrix.bounds = self._bounds.add(start, end, matrix)
-        return entry
+        if not (matrix := self._matrices.get(key)):
+            matrix = self._matrices[key] = _Matrix(key, self._bounds)
+        matrix.extend_bounds(start, end)
+        return Entry(region, owner, matrix, *columns[1:])
 
     def discard(self, entry: Entry[T]) -> None:
-        interval, matrix, entry.interval = entry.interval, entry.matrix, None
+        interval, table, entry.interval = entry.interval, entry.table, None
         if not interval:
             return
-        (matrix or self._bounds).remove(interval)
-        if matrix and matrix.bounds and not matrix.levels:
-            self._bounds.remove(matrix.bounds)
-            del self._matrices[matrix.key]
+        table.remove(interval)
+        if not table.levels and isinstance(table, _Matrix) and table.bounds:
+            self._bounds.remove(table.bounds)
+            del self._matrices[table.key]
 
     def overlapping(self, region: Region) -> list[Entry[T]]:
         return [
