@@ -183,7 +183,7 @@ class OrderedFuture(torch.futures.Future[Any]):
 
 @internals.untraced
 class WorkFuture(OrderedFuture):
-    """Completes with `result`, a tensor or a list of them, when `work` is done or if it is None."""
+    """Completes with `result` (a tensor or a list) when `work` is done; at once if that is None."""
 
     def __init__(
         self,

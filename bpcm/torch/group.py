@@ -60,11 +60,12 @@ def operation(body: Callable[..., Started], name: str = "") -> Callable[..., Tor
             if ordering.pending:
                 ordering.wait(self.comm)
             if has_own_timeout := opts.timeout != UNSET:
-                timeout = opts.timeout  # it is applied to a handle, so the call must not block
+                timeout = opts.timeout  # `limit` needs running work, so this call stays async
             else:
                 async_op = opts.asyncOp
         number = self._calls = self._calls + 1
-        post_hooks = self._hooks and run_pre_hooks(self._hooks, name, number, async_op, args)
+        hooks = self._hooks
+        post_hooks = run_pre_hooks(hooks, name, number, async_op, args) if hooks else None
         end_record = internals.is_profiling() and profiling.begin(name)
 
         works, results = body(self, async_op, *args)

@@ -21,9 +21,9 @@ def run_pre_hooks(hooks: Hooks, operation: str, number: int, async_op: bool, arg
             if key[0] == kind:
                 hook(SimpleNamespace(name=name, async_op=async_op, op_id=number, **fields))
 
-    # Outputs come first and inputs second. A lone argument of tensors is both, except in a message.
-    is_lone = "tensors tensor" in OPERATIONS[operation].parameters
+    # Outputs come first and inputs second, unless one list of tensors serves as both.
+    in_place = "tensors tensor" in OPERATIONS[operation].parameters
     outputs = [] if operation == "send" else tensors_in(args[0])
-    inputs = [] if operation.startswith("recv") else tensors_in(args[0] if is_lone else args[1:2])
+    inputs = [] if operation.startswith("recv") else tensors_in(args[0] if in_place else args[1:2])
     run("pre", root=getattr(args[-1], "rootRank", -1), input_tensors=inputs, output_tensors=outputs)
     return lambda handle: run("post", work=handle)
