@@ -39,7 +39,7 @@ def simulate(scenario):
     world = scenario.world
     libc.current_world.value = world.address
     is_quiet = entry_point(scheduler.run)(world.address)
-    paths = [path for striping in scenario.stripings for path in striping.report()]
+    paths = [path for transport in scenario.transports for path in transport.report()]
     world.counts[Count.FAILOVERS] = sum(path.failures for path in paths)
     world.counts[Count.HEDGES] = 0 if world.counts[Count.FAILOVERS] else world.counts[Count.RESENDS]
     world.counts[Count.ABORTS] = world.abort_at != NEVER

@@ -23,7 +23,7 @@ class Violation(IntEnum):
     PATH_NEVER_RECOVERED = 9
     LANES_NEVER_QUIET = 10
     MEMORY_LEAKED = 11
-    LOAN_LEAKED = 12
+    BUFFER_LEAKED = 12
     ENDPOINT_LEAKED = 13
 
 
@@ -35,7 +35,7 @@ class Count(IntEnum):
     TICKETS = 2
     FULL_LANES = 3
     REFUSALS = 4
-    HELD_LOANS = 5
+    RETAINED_BUFFERS = 5
     PACKED_FRAGMENTS = 6
     RESENDS = 7
     DUPLICATE_ARRIVALS = 8
@@ -50,7 +50,7 @@ class Count(IntEnum):
     FAILED_CONNECTS = 17
     FAILED_ALLOCATIONS = 18
     FAILOVERS = 19
-    VOUCHES = 20
+    LIVENESS_CONFIRMATIONS = 20
     ABORTS = 21
     HEDGES = 22  # resends in a run in which no path failed
 
@@ -93,8 +93,8 @@ class Message(Struct):
     #: Its place in `World.data`.
     source: int
     nbytes: int
-    hurried: int
-    from_device: int
+    latency_bound: int
+    on_device: int
     #: The sender's own copy, which it overwrites as tickets are released.
     buffer: int
 
@@ -128,9 +128,9 @@ class Flow(Struct):
     fragments_seen: int
     #: A delivered payload that the receiver keeps on loan until the next one.
     loan: Loan
-    loan_payload: int
-    loan_source: int
-    loan_bytes: int
+    retained_payload: int
+    retained_source: int
+    retained_bytes: int
 
 
 class Wire(Struct):
@@ -150,7 +150,7 @@ class Endpoint(Struct):
     rail: "SimulatedRail"
     wire: Wire
     is_open: int
-    borrowing: int
+    pending_requests: int
     breaks_at: int
     reports_at: int
     last_arrival: int
@@ -165,7 +165,7 @@ class Parcel(Loan):
     head_bytes: int
     nbytes: int
     #: The sender's payload, for as long as the rail may still read it.
-    borrowed: int
+    by_reference: int
     fetched: int
     is_lost: int
     arrives_at: int
@@ -184,11 +184,11 @@ class SimulatedRail(Rail):
     world: "World"
     rank: "Rank"
     style: int
-    borrows_from: int
+    by_reference_from: int
     #: The packets that wait for a poll, and the payloads that are on loan.
     first: Parcel
     last: Parcel
-    lent: Parcel
+    retained: Parcel
 
 
 class Rank(Struct):
@@ -223,7 +223,7 @@ class World(Struct):
     faults: Array[Fault]
     fault_count: int
     #: Whether ranks learn by other means that a silent peer is running.
-    vouches: int
+    confirms_alive: int
     abort_at: int
     deadline: int
     events: Array[Event]  # a binary heap

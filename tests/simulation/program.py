@@ -44,7 +44,7 @@ def send_due(world, flow):
         header.part = header.part_again = flow.parts_sent
         header.source, header.nbytes = message.source + flow.taken, left
         header.position = flow.bytes_sent
-        lane.hurried, lane.from_device = message.hurried, message.from_device
+        lane.latency_bound, lane.on_device = message.latency_bound, message.on_device
         taken = invoke(lane.send, lane.address, header.address, payload, left)
         fill(header.address, POISON, HEADER_BYTES)
         if taken == FULL:
@@ -93,19 +93,19 @@ def deliver(receiver, header_address, payload, nbytes, loan_address):
     flow.bytes_delivered += nbytes
     count(world, Count.MESSAGES, 1)
     count(world, Count.BYTES, nbytes)
-    return_loan(world, flow)
+    unref_retained(world, flow)
     if loan and below(world, 2):
-        count(world, Count.HELD_LOANS, 1)
+        count(world, Count.RETAINED_BUFFERS, 1)
         loan.holders += 1
-        flow.loan, flow.loan_payload = loan, payload
-        flow.loan_source, flow.loan_bytes = header.source, nbytes
+        flow.loan, flow.retained_payload = loan, payload
+        flow.retained_source, flow.retained_bytes = header.source, nbytes
     return 1
 
 
 @compiled
-def return_loan(world, flow):
+def unref_retained(world, flow):
     if flow.loan:
-        _check(world, flow.loan_payload, flow.loan_source, flow.loan_bytes)
+        _check(world, flow.retained_payload, flow.retained_source, flow.retained_bytes)
         give_back(flow.loan)
         flow.loan = view(Loan, 0)
 

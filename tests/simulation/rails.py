@@ -59,8 +59,8 @@ def connect(address, remote):
 def disconnect(address, endpoint_address):
     rail, endpoint = view(SimulatedRail, address), view(Endpoint, endpoint_address)
     demand(rail.world, endpoint.is_open != 0, Violation.CLOSED_ENDPOINT_USED)
-    rail.borrowing -= endpoint.borrowing
-    endpoint.is_open = endpoint.borrowing = 0
+    rail.pending_requests -= endpoint.pending_requests
+    endpoint.is_open = endpoint.pending_requests = 0
     return 0
 
 
@@ -71,26 +71,30 @@ def send(address, endpoint_address, head, head_bytes, payload, nbytes, on_device
     packet, flow = view(Packet, head), wire.flow
     demand(world, not 0 <= packet.number < flow.lane.released, Violation.RELEASED_PAYLOAD_READ)
     count(world, Count.RESENDS, int(0 <= packet.number < flow.fragments_seen))
-    count(world, Count.PACKED_FRAGMENTS, int(packet.plain_bytes != 0))
+    count(world, Count.PACKED_FRAGMENTS, int(packet.unpacked_bytes != 0))
     flow.fragments_seen = max(flow.fragments_seen, packet.number + 1)
     if world.time >= endpoint.reports_at:
         count(world, Count.REPORTED_BREAKS, 1)
         return Sent.BROKEN.value
 
-    borrowed = nbytes >= rail.borrows_from
-    endpoint.borrowing += borrowed
-    rail.borrowing += borrowed
-    fetched = borrowed and rail.style == Style.FETCH.value
-    outcome = (Sent.FETCHED if fetched else Sent.BORROWED if borrowed else Sent.COPIED).value
+    by_reference = nbytes >= rail.by_reference_from
+    endpoint.pending_requests += by_reference
+    rail.pending_requests += by_reference
+    fetched = by_reference and rail.style == Style.FETCH.value
+    outcome = (
+        Sent.FETCHED if fetched else Sent.BY_REFERENCE if by_reference else Sent.COPIED
+    ).value
     departure, arrival = _travel(world, endpoint, head_bytes + nbytes, fetched)
     if arrival >= endpoint.breaks_at:
         count(world, Count.SILENT_DROPS, 1)
         return outcome
 
     parcel = _wrap(endpoint, head, head_bytes, payload, nbytes, arrival)
-    parcel.borrowed, parcel.fetched = payload * borrowed, fetched
+    parcel.by_reference, parcel.fetched = payload * by_reference, fetched
     parcel.is_lost = fetched and bool(striking(world, Trouble.LOST_PAYLOAD, wire.bit, world.time))
-    schedule(world, departure if borrowed and rail.style == Style.STREAM.value else arrival, parcel)
+    schedule(
+        world, departure if by_reference and rail.style == Style.STREAM.value else arrival, parcel
+    )
     duplication = striking(world, Trouble.DUPLICATION, wire.bit, world.time)
     if duplication and not fetched:
         count(world, Count.RAIL_DUPLICATES, 1)
@@ -106,7 +110,7 @@ def poll(address):
         _hand_over(rail, parcel)
         packets += 1
     # A buffer is used again as soon as it has no holder.
-    parcel, rail.lent = rail.lent, view(Parcel, 0)
+    parcel, rail.retained = rail.retained, view(Parcel, 0)
     while parcel:
         following = parcel.next
         _free_unless_held(rail, parcel)
@@ -125,7 +129,7 @@ def happen(world, parcel):
     if parcel.received:
         _read(world, parcel, wire.confirmed < parcel.received)
         free(parcel.address)
-    elif parcel.borrowed and parcel.endpoint.rail.style == Style.STREAM.value:
+    elif parcel.by_reference and parcel.endpoint.rail.style == Style.STREAM.value:
         if _read(world, parcel, True):
             schedule(world, parcel.arrives_at, parcel)
         else:
@@ -185,10 +189,10 @@ def _wrap(endpoint, head, head_bytes, payload, nbytes, arrival):
 @compiled
 def _read(world, parcel, really):
     """The last use of a borrowed payload. False if its endpoint was closed before."""
-    endpoint, payload, parcel.borrowed = parcel.endpoint, parcel.borrowed, 0
+    endpoint, payload, parcel.by_reference = parcel.endpoint, parcel.by_reference, 0
     if endpoint.is_open:
-        endpoint.borrowing -= 1
-        endpoint.rail.borrowing -= 1
+        endpoint.pending_requests -= 1
+        endpoint.rail.pending_requests -= 1
         changed = really and differ(payload, parcel.address + PAYLOAD, parcel.nbytes) != 0
         demand(world, not changed, Violation.RELEASED_PAYLOAD_READ)
     return endpoint.is_open != 0
@@ -208,7 +212,7 @@ def _hand_over(rail, parcel):
         count(world, Count.LOST_PAYLOADS, 1)
         payload, nbytes, loan = 0, LOST, 0
     invoke(rail.arrive, rail.network, head, parcel.head_bytes, payload, nbytes, loan)
-    if parcel.borrowed:
+    if parcel.by_reference:
         world.serial = parcel.received = world.serial + 1
         schedule(world, world.time + wire.latency * (1 + below(world, 20)), parcel)
     else:
@@ -217,9 +221,9 @@ def _hand_over(rail, parcel):
 
 @compiled
 def _free_unless_held(rail, parcel):
-    demand(rail.world, parcel.holders >= 0, Violation.LOAN_LEAKED)
+    demand(rail.world, parcel.holders >= 0, Violation.BUFFER_LEAKED)
     if parcel.holders:
-        parcel.next, rail.lent = rail.lent, parcel
+        parcel.next, rail.retained = rail.retained, parcel
     else:
         fill(parcel.address, POISON, PAYLOAD + parcel.nbytes)
         free(parcel.address)

@@ -13,9 +13,9 @@ from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import callback
 from bpcm_transport.native.structs import Array
 from bpcm_transport.native.system import FOREVER, MICROSECOND, MILLISECOND, SECOND
-from bpcm_transport.network.failover import LONGEST_REST
+from bpcm_transport.network.failover import LONGEST_HOLD_DOWN
 from bpcm_transport.network.layout import LARGEST_FRAGMENT
-from bpcm_transport.network.transport import Route, Striping
+from bpcm_transport.network.transport import NetworkTransport, Route
 from tests.simulation import program, rails
 from tests.simulation.events import MOST_EVENTS
 from tests.simulation.layout import (
@@ -36,7 +36,7 @@ from tests.simulation.layout import (
 
 KIB, MIB = 2**10, 2**20
 #: All must be quiet this long after the last fault and message.
-RECOVERY = LONGEST_REST + 30 * SECOND
+RECOVERY = LONGEST_HOLD_DOWN + 30 * SECOND
 RAIL_CALLBACKS = (rails.connect, rails.disconnect, rails.send, rails.poll, rails.arm)
 #: A flow's mix: how often it is drawn, and the ranges of its messages' number and size.
 MIXES = [
@@ -73,7 +73,7 @@ class Scenario:
         pairs = list(itertools.permutations(range(size), 2))
         self.flows = {pair: self._flow(*pair) for pair in pairs}
         self._memory = []
-        self.stripings = [self._rank(rank) for rank in range(size)]
+        self.transports = [self._rank(rank) for rank in range(size)]
         self._wires = {
             (*pair, rail): Wire.new(bit=1 << index)
             for index, (pair, rail) in enumerate(itertools.product(pairs, range(rail_count)))
@@ -84,8 +84,8 @@ class Scenario:
         world.deadline = 2 * max([self._span, *(f["end"] for f in self.faults)]) + RECOVERY
 
     def close(self):
-        for striping in self.stripings:
-            striping.close()
+        for transport in self.transports:
+            transport.close()
 
     def describe(self):
         styles = ", ".join(style.name for style in self.styles)
@@ -102,11 +102,11 @@ class Scenario:
         ]
         lines += [
             f"{source} to {target} on rail {index}: up {path.up}, failures {path.failures}, "
-            f"sent {path.sent}, landed {path.landed}, endpoint {bool(path.endpoint)}"
-            for source, striping in enumerate(self.stripings)
-            for target, lane in striping.lanes.items()
+            f"sent {path.sent_bytes}, acked {path.acked_bytes}, endpoint {bool(path.endpoint)}"
+            for source, transport in enumerate(self.transports)
+            for target, lane in transport.lanes.items()
             for index in range(lane.path_count)
-            if not (path := lane.paths[index]).up or path.landed < path.sent
+            if not (path := lane.paths[index]).up or path.acked_bytes < path.sent_bytes
         ]
         return "\n".join(lines)
 
@@ -121,8 +121,8 @@ class Scenario:
         for at in sorted(chance.choices(self._bursts, k=chance.randint(*counts))):
             nbytes = self._spread(*sizes) if chance.random() < 0.5 else int(chance.uniform(*sizes))
             place = chance.randrange(DATA_BYTES - nbytes) // GRAIN * GRAIN
-            hurried, from_device = chance.random() < 0.3, chance.random() < 0.05
-            rows.append((at, place, nbytes, hurried, from_device, buffer + used))
+            latency_bound, on_device = chance.random() < 0.3, chance.random() < 0.05
+            rows.append((at, place, nbytes, latency_bound, on_device, buffer + used))
             used += nbytes
         return Flow.new(
             world=self.world.address,
@@ -134,31 +134,33 @@ class Scenario:
 
     def _rank(self, index):
         chance, rank = self._chance, self.world.ranks[index]
-        striping = Striping(1, index, self.world.rank_count, skips_zeros=chance.random() < 0.7)
+        transport = NetworkTransport(
+            1, index, self.world.rank_count, skips_zeros=chance.random() < 0.7
+        )
         for name, style in enumerate(self.styles):
             state = SimulatedRail.new(
                 **{function.__name__: callback(function) for function in RAIL_CALLBACKS},
                 world=self.world.address,
                 rank=rank,
                 style=style,
-                borrows_from=chance.choice([1, 8 * KIB + 1, 32 * KIB]),
+                by_reference_from=chance.choice([1, 8 * KIB + 1, 32 * KIB]),
                 largest_fragment=MIB if style == Style.STREAM else LARGEST_FRAGMENT,
-                copies=style != Style.FETCH,
-                sends_again=style == Style.RESENDING,
+                kernel_copies=style != Style.FETCH,
+                retransmits=style == Style.RESENDING,
                 limit=self._spread(10, 1000) / 1000 if chance.random() < 0.1 else 0,
             )
             driver = SimpleNamespace(
                 state=state, descriptors=(), transport=style.name, close=lambda: None
             )
-            striping.add_rail(name, driver)
+            transport.add_rail(name, driver)
         flows = [flow.address for (source, _), flow in self.flows.items() if source == index]
         self._memory.append(Array.over(int, np.array(flows)))
         rank.bit, rank.flows = 1 << index, self._memory[-1]
-        rank.network, rank.rails = striping.state, striping.state.rails
+        rank.network, rank.rails = transport.state, transport.state.rails
         rank.clock_offset = chance.randrange(SECOND, 1000 * FOREVER)
         rank.drift = self._spread(10**4, 10**7)
         rank.leaves_per_mille = chance.choice([0, 5, 100])
-        return striping
+        return transport
 
     def _connect(self):
         chance = self._chance
@@ -169,7 +171,7 @@ class Scenario:
                 wire = self._wires[source, target, rail]
                 wire.flow = self.flows[source, target]
                 wire.reverse = self._wires[target, source, rail].address
-                wire.target = self.stripings[target].rails[rail].state
+                wire.target = self.transports[target].rails[rail].state
                 wire.rate, wire.latency = rate * chance.choice([1, 1, 1, 0.3]), latency
         has_standby = len(self.styles) > 1 and chance.random() < 0.15
         for (source, target), flow in self.flows.items():
@@ -182,11 +184,11 @@ class Scenario:
                 )
                 for rail in range(len(self.styles))
             ]
-            flow.lane = lane = self.stripings[source].make_lane(target, routes)
+            flow.lane = lane = self.transports[source].make_lane(target, routes)
             lane.deliver = callback(program.deliver)
             lane.receiver = self.flows[target, source].address
             lane.shunned_rails = chance.random() < 0.1
-            self.stripings[source].start(lane)
+            self.transports[source].start(lane)
 
     def _fault(self):
         chance = self._chance
@@ -199,7 +201,7 @@ class Scenario:
         if kind == Trouble.BREAK:
             amount = chance.choice([0, amount, FOREVER])
             # A lane alone cannot tell an endpoint that never reports from a stopped peer.
-            self.world.vouches |= amount == FOREVER
+            self.world.confirms_alive |= amount == FOREVER
         is_total = kind in (Trouble.OUTAGE, Trouble.BREAK, Trouble.SLOWDOWN, Trouble.STALL)
         return {
             "kind": kind,

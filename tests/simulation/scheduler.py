@@ -20,7 +20,7 @@ from tests.simulation.layout import (
     striking,
 )
 from tests.simulation.libc import clock_of
-from tests.simulation.program import overwrite_released, return_loan, send_due
+from tests.simulation.program import overwrite_released, send_due, unref_retained
 from tests.simulation.rails import happen
 
 #: What a turn of the engine's loop takes, at most.
@@ -29,7 +29,7 @@ SWEEP = 4 * MICROSECOND
 STANDBY = 5 * MILLISECOND
 REFUSED_FOR = 2 * MILLISECOND
 #: After this much silence, the control channel has shown that the peer is running.
-VOUCH_AFTER = 800 * MILLISECOND
+CONFIRM_AFTER = 800 * MILLISECOND
 #: Far more than any scenario needs; a lane that spins would take hours to reach the deadline.
 MOST_SWEEPS = 5_000_000
 
@@ -63,22 +63,22 @@ def close(address):
         invoke(rank.network.abort, rank.network.address)
         for peer in range(world.rank_count - 1):
             flow = view(Flow, rank.flows[peer])
-            return_loan(world, flow)
+            unref_retained(world, flow)
             overwrite_released(flow)
             all_released = flow.tickets_released == flow.tickets_given
             demand(world, all_released, Violation.TICKET_NEVER_RELEASED)
     while True:
-        waiting = lent = 0
+        waiting = retained = 0
         for index in range(world.rank_count * world.rail_count):
             world.running = world.ranks[index // world.rail_count]
             rail = view(SimulatedRail, world.running.rails[index % world.rail_count])
             waiting += invoke(rail.poll, rail.address)
-            lent += bool(rail.lent)
+            retained += bool(rail.retained)
         if world.event_count:
             happen(world, take_event(world))
         elif not waiting:
             break
-    demand(world, lent == 0, Violation.LOAN_LEAKED)
+    demand(world, retained == 0, Violation.BUFFER_LEAKED)
     demand(world, world.allocations == 0, Violation.MEMORY_LEAKED)
     while world.endpoints:
         endpoint, world.endpoints = world.endpoints, world.endpoints.next
@@ -108,7 +108,7 @@ def _sweep(world, rank):
     for peer in range(world.rank_count - 1):
         flow = view(Flow, rank.flows[peer])
         overwrite_released(flow)
-        wake_at = min(wake_at, _vouch(world, rank, flow))
+        wake_at = min(wake_at, _confirm_alive(world, rank, flow))
     rank.away_until = world.time + 1 + below(world, STANDBY if leaving else SWEEP)
     timeout = 0 if moved or leaving else invoke(network.arm, network.address)
     if rank.refused:
@@ -117,14 +117,14 @@ def _sweep(world, rank):
 
 
 @compiled
-def _vouch(world, rank, flow):
+def _confirm_alive(world, rank, flow):
     """Stands in for the control channel. Gives when to look again."""
     lane, clock = view(StripedLane, flow.lane.address), clock_of(world, rank)
-    if not world.vouches or not lane.unanswered_since:
+    if not world.confirms_alive or not lane.silent_since:
         return NEVER
-    left = max(lane.unanswered_since, lane.vouched_at) + VOUCH_AFTER - clock
+    left = max(lane.silent_since, lane.confirmed_alive_at) + CONFIRM_AFTER - clock
     if left > 0:
         return world.time + left
-    count(world, Count.VOUCHES, 1)
-    lane.vouched_at = clock
+    count(world, Count.LIVENESS_CONFIRMATIONS, 1)
+    lane.confirmed_alive_at = clock
     return world.time

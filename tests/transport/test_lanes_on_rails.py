@@ -14,8 +14,8 @@ from bpcm_transport.ethernet.layout import Channel, Incoming, Outgoing
 from bpcm_transport.ethernet.rail import EthernetRailDriver
 from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES
 from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT
-from bpcm_transport.network.transport import Route, Striping
-from bpcm_transport.ucx.messages import LANDING_BYTES
+from bpcm_transport.network.transport import Route, NetworkTransport
+from bpcm_transport.ucx.messages import BUFFER_STRUCT_BYTES
 from bpcm_transport.ucx.rail import RailSpec, UcxRailDriver
 from testbed.ranks import run
 from tests.simulation.libc import interpose
@@ -56,8 +56,8 @@ class Heap:
 class End:
     def __init__(self, rank, driver):
         self.driver, self.received = driver, bytearray()
-        self.striping = Striping(JOB, rank, 3, skips_zeros=False)
-        self.striping.add_rail("rail", driver)
+        self.transport = NetworkTransport(JOB, rank, 3, skips_zeros=False)
+        self.transport.add_rail("rail", driver)
 
         @function_of(5)
         def deliver(receiver, header, payload, nbytes, loan):
@@ -68,9 +68,9 @@ class End:
 
     def connect(self, other):
         route = Route("rail", other.driver.address)
-        self.lane = self.striping.make_lane(other.striping.state.rank, [route])
+        self.lane = self.transport.make_lane(other.transport.state.rank, [route])
         self.lane.deliver = address_of(self._deliver)
-        self.striping.start(self.lane)
+        self.transport.start(self.lane)
 
 
 def poll_until(condition, *ends):
@@ -78,7 +78,7 @@ def poll_until(condition, *ends):
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         for end in ends:
-            call(end.striping.state.poll, end.striping.state.address, 0)
+            call(end.transport.state.poll, end.transport.state.address, 0)
 
 
 def check_transfer(sender, receiver, nbytes):
@@ -100,33 +100,33 @@ def cable(cluster):
     return [host]
 
 
-def on_link(rank, interface, secret=SECRET):
-    link, port = ports.new_socket(), 100 + rank
-    ports.bind(link, interface, port)
-    return End(rank, EthernetRailDriver(link, port, secret))
+def on_ethernet(rank, interface, secret=SECRET):
+    sock, port = ports.new_socket(), 100 + rank
+    ports.bind(sock, interface, port)
+    return End(rank, EthernetRailDriver(sock, port, secret))
 
 
 def first_contact():
-    heap, callee = Heap(refuses_each_size_once=False), on_link(0, "left")
-    caller, stranger = on_link(1, "right"), on_link(2, "right", b"another job's")
-    doorbell = functools.partial(os.eventfd_read, callee.striping.state.callers_doorbell)
+    heap, callee = Heap(refuses_each_size_once=False), on_ethernet(0, "left")
+    caller, stranger = on_ethernet(1, "right"), on_ethernet(2, "right", b"another job's")
+    doorbell = functools.partial(os.eventfd_read, callee.transport.state.connection_doorbell)
 
     stranger.connect(callee)
     poll_until(lambda: callee.driver.state.dropped > 10, stranger, callee)
-    assert callee.striping.callers() == []
+    assert callee.transport.connecting_peers() == []
     with pytest.raises(BlockingIOError):
         doorbell()
 
     caller.connect(callee)
-    poll_until(lambda: caller.driver.state.unconfirmed > 3, caller)  # several probes
+    poll_until(lambda: caller.driver.state.unacked_packets > 3, caller)  # several probes
     allocations = len(heap.sizes)
-    poll_until(callee.striping.callers, callee)
-    assert (callee.striping.callers(), doorbell()) == ([1], 1)
+    poll_until(callee.transport.connecting_peers, callee)
+    assert (callee.transport.connecting_peers(), doorbell()) == ([1], 1)
     assert len(heap.sizes) == allocations
 
     callee.connect(caller)
     check_transfer(caller, callee, 5000)
-    assert callee.striping.callers() == []
+    assert callee.transport.connecting_peers() == []
 
 
 def test_a_link_layer_rail_tells_of_a_caller_that_knows_the_secret(cable):
@@ -136,7 +136,7 @@ def test_a_link_layer_rail_tells_of_a_caller_that_knows_the_secret(cable):
 def short_of_memory(transport, nbytes):
     heap = Heap(refuses_each_size_once=True)
     if transport == "link":
-        sender, receiver = on_link(0, "left"), on_link(1, "right")
+        sender, receiver = on_ethernet(0, "left"), on_ethernet(1, "right")
     else:
         spec = RailSpec("lo", Config().ports, None, False, False)
         sender, receiver = (End(rank, UcxRailDriver(spec)) for rank in range(2))
@@ -156,4 +156,4 @@ def test_a_link_layer_rail_tries_again_what_it_had_no_memory_for(cable):
 
 def test_a_payload_that_ucx_has_no_memory_to_fetch_is_sent_again():
     [retried] = run(short_of_memory, 1, "ucx", 40_000, fresh=True)
-    assert retried == [LANDING_BYTES + GRAIN + LARGEST_FRAGMENT]
+    assert retried == [BUFFER_STRUCT_BYTES + GRAIN + LARGEST_FRAGMENT]

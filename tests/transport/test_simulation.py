@@ -18,19 +18,19 @@ SIMULATE = "-m", "tests.simulation"
 SAFEGUARDS = {
     "dropping a duplicate of a delivered fragment": (
         "receiving.py",
-        "if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.early[place]:",
-        "if lane.early[place]:",
+        "if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.reorder_buffer[place]:",
+        "if lane.reorder_buffer[place]:",
         "MESSAGE_OUT_OF_ORDER_OR_REPEATED|LANES_NEVER_QUIET",
     ),
     "dropping a duplicate of a kept fragment": (
         "receiving.py",
-        " or lane.early[place]:",
+        " or lane.reorder_buffer[place]:",
         ":",
-        "MEMORY_LEAKED|LOAN_LEAKED|LANES_NEVER_QUIET",
+        "MEMORY_LEAKED|BUFFER_LEAKED|LANES_NEVER_QUIET",
     ),
     "resending after a failover": (
         "failover.py",
-        "resend_orphans(lane, time)",
+        "resend_unassigned(lane, time)",
         "pass",
         "MESSAGE_NEVER_DELIVERED",
     ),
@@ -48,8 +48,8 @@ SAFEGUARDS = {
     ),
     "waiting for a fetch that was overtaken": (
         "sending.py",
-        "path.fetched if fragment.fetched else path.landed",
-        "path.landed",
+        "path.acked_fetch if fragment.fetched else path.acked_bytes",
+        "path.acked_bytes",
         "RELEASED_PAYLOAD_READ",
     ),
     "asking for an answer to the answer to a probe": (
@@ -58,15 +58,15 @@ SAFEGUARDS = {
         "pass",
         "MESSAGE_NEVER_DELIVERED|TICKET_NEVER_RELEASED|PATH_NEVER_RECOVERED",
     ),
-    "giving loans back on abort": (
+    "dropping buffer references on abort": (
         "receiving.py",
-        "if lane.early[place]:\n            _forget(lane, place)",
-        "free(lane.early[place])",
-        "LOAN_LEAKED",
+        "if lane.reorder_buffer[place]:\n            _free_buffered(lane, place)",
+        "free(lane.reorder_buffer[place])",
+        "BUFFER_LEAKED",
     ),
     "reconnecting while idle": (
         "failover.py",
-        "wants_word |= _is_stale(path, time) and lane.heard_at <= path.connected_at",
+        "needs_ack |= _is_stale(path, time) and lane.heard_at <= path.connected_at",
         "pass",
         "PATH_NEVER_RECOVERED",
     ),

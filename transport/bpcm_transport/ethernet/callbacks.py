@@ -17,7 +17,7 @@ from bpcm_transport.ethernet.receiving import channel_to, receive, start_receivi
 from bpcm_transport.ethernet.recovery import (
     FIRST_WINDOW_BYTES,
     REORDERING,
-    free_messages,
+    free_packets,
     timeout_at,
 )
 from bpcm_transport.ethernet.sending import acknowledge, flush, probe, probe_sizes
@@ -39,13 +39,13 @@ from bpcm_transport.network.sending import COPY_UP_TO
 FRAMES_IN_A_POLL = 64
 #: While the rest of a message is on its way, being woken for each frame would cost both the sender
 #: and the receiver more than the frame does. So the ring is looked at after a nap.
-NAP, STREAMING = 100 * MICROSECOND, 1000 * MICROSECOND
-_FOR_US = 1  # TP_STATUS_USER
+COALESCE_TIME, COALESCE_FOR = 100 * MICROSECOND, 1000 * MICROSECOND
+_TP_STATUS_USER = 1  # TP_STATUS_USER
 _SOL_SOCKET, _SO_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 _getsockopt = external("getsockopt", I32)
 
 
-class Slot(Struct):
+class RingSlot(Struct):
     """The start of struct tpacket2_hdr, two fields to a word."""
 
     status_length: Atomic
@@ -58,11 +58,15 @@ def connect(address: int, remote: int) -> int:
     if not channel:
         return 0
     channel.epoch, channel.is_open = channel.epoch + 1, True
-    channel.acknowledged = channel.numbered = channel.messages = channel.order = FIRST_NUMBER
+    channel.acknowledged = channel.next_number = channel.next_packet = channel.send_order = (
+        FIRST_NUMBER
+    )
     channel.frame_bytes = min(SMALLEST_FRAME, channel.largest_frame)
     channel.window = channel.credit = FIRST_WINDOW_BYTES // channel.frame_bytes
-    channel.first_queued = channel.size_probes = channel.next_size_probe_at = channel.excused = 0
-    channel.starting, channel.timeouts, channel.blocked_until = True, 0, 0
+    channel.first_queued = channel.size_probes = channel.next_size_probe_at = (
+        channel.recovery_point
+    ) = 0
+    channel.slow_start, channel.timeouts, channel.blocked_until = True, 0, 0
     return channel.address
 
 
@@ -70,9 +74,9 @@ def disconnect(address: int, endpoint: int) -> int:
     channel = view(Channel, endpoint)
     if channel.ack_at:
         acknowledge(channel)
-    free_messages(channel, True)
+    free_packets(channel, True)
     channel.cutting, channel.is_open, channel.in_flight = view(Outgoing, 0), False, 0
-    channel.numbered = channel.acknowledged
+    channel.next_number = channel.acknowledged
     return 0
 
 
@@ -88,67 +92,73 @@ def send(
     rail, channel, time = view(EthernetRail, address), view(Channel, endpoint), now()
     if on_device:
         return Sent.BROKEN.value
-    borrowed = nbytes > COPY_UP_TO
-    message = view(Outgoing, malloc(size_of(Outgoing) + head_bytes + (0 if borrowed else nbytes)))
-    if not message:  # The lane reconnects, and sends the packet again.
+    by_reference = nbytes > COPY_UP_TO
+    packet = view(
+        Outgoing, malloc(size_of(Outgoing) + head_bytes + (0 if by_reference else nbytes))
+    )
+    if not packet:  # The lane reconnects, and sends the packet again.
         return Sent.BROKEN.value
-    message.next = view(Outgoing, 0)
-    message.number = channel.messages
-    message.cut = 0
-    message.end = 0
-    message.head_bytes, message.nbytes, message.borrowed = head_bytes, head_bytes + nbytes, borrowed
-    move_bytes(message.address + size_of(Outgoing), head, head_bytes)
-    message.payload = payload if borrowed else message.address + size_of(Outgoing) + head_bytes
-    if not borrowed:
-        move_bytes(message.payload, payload, nbytes)
+    packet.next = view(Outgoing, 0)
+    packet.number = channel.next_packet
+    packet.cut = 0
+    packet.end = 0
+    packet.head_bytes, packet.nbytes, packet.by_reference = (
+        head_bytes,
+        head_bytes + nbytes,
+        by_reference,
+    )
+    move_bytes(packet.address + size_of(Outgoing), head, head_bytes)
+    packet.payload = payload if by_reference else packet.address + size_of(Outgoing) + head_bytes
+    if not by_reference:
+        move_bytes(packet.payload, payload, nbytes)
     if channel.oldest:
-        channel.newest.next = message
+        channel.newest.next = packet
     else:
-        channel.oldest = message
-    channel.newest, channel.cutting = message, channel.cutting or message
-    channel.messages += 1
-    rail.borrowing += borrowed
-    rail.unconfirmed += 1
+        channel.oldest = packet
+    channel.newest, channel.cutting = packet, channel.cutting or packet
+    channel.next_packet += 1
+    rail.pending_requests += by_reference
+    rail.unacked_packets += 1
     probe_sizes(channel, time)
     flush(channel, time)
-    _list(channel)
-    return Sent.BORROWED.value if borrowed else Sent.COPIED.value
+    _activate(channel)
+    return Sent.BY_REFERENCE.value if by_reference else Sent.COPIED.value
 
 
 def poll(address: int) -> int:
     rail, frames = view(EthernetRail, address), 0
     slot = _slot(rail)
-    if not (slot.status_length & _FOR_US or rail.listed):
+    if not (slot.status_length & _TP_STATUS_USER or rail.active):
         return 0
     time = now()
-    while frames < FRAMES_IN_A_POLL and slot.status_length & _FOR_US:
+    while frames < FRAMES_IN_A_POLL and slot.status_length & _TP_STATUS_USER:
         captured, start = slot.captured_start & 0xFFFFFFFF, slot.captured_start >> 32 & 0xFFFF
         channel = receive(rail, slot.address + start, captured, time)
         if channel:
-            _list(channel)
-            rail.mid_message_at = time if channel.incoming[channel.delivered % WINDOW] else 0
+            _activate(channel)
+            rail.mid_packet_at = time if channel.incoming[channel.delivered % WINDOW] else 0
         else:
             rail.dropped += 1
         slot.status_length = 0
         rail.next_slot = (rail.next_slot + 1) % rail.slots
         slot, frames = _slot(rail), frames + 1
     if time >= rail.next_timer:
-        _tend_listed(rail, time)
+        _run_timers(rail, time)
     return frames
 
 
 def arm(address: int) -> int:
     rail = view(EthernetRail, address)
-    if now() < rail.mid_message_at + STREAMING:
-        sleep(-1, -1, NAP)
+    if now() < rail.mid_packet_at + COALESCE_FOR:
+        sleep(-1, -1, COALESCE_TIME)
         return 0
     # A link that was set down leaves an error, which would wake every sleep until it is read.
     error = words(stack_words())
     error[1] = 4
     _getsockopt(rail.socket, _SOL_SOCKET, _SO_ERROR, error.address, error.address + WORD)
-    if _slot(rail).status_length & _FOR_US:
+    if _slot(rail).status_length & _TP_STATUS_USER:
         return 0
-    return max(rail.next_timer - now(), 0) if rail.listed else FOREVER
+    return max(rail.next_timer - now(), 0) if rail.active else FOREVER
 
 
 def free_channels(address: int) -> int:
@@ -158,7 +168,7 @@ def free_channels(address: int) -> int:
             channel = view(Channel, rail.channels[bucket])
             rail.channels[bucket] = channel.next_in_bucket.address
             start_receiving(channel, 0)
-            free_messages(channel, True)
+            free_packets(channel, True)
             free(channel.address)
     return 0
 
@@ -182,16 +192,16 @@ def _new_channel(rail: EthernetRail, peer: Address) -> Channel:
 
 
 @compiled
-def _tend_listed(rail: EthernetRail, time: int) -> None:
+def _run_timers(rail: EthernetRail, time: int) -> None:
     next_timer = time + FOREVER
-    channel, rail.listed = rail.listed, view(Channel, 0)
+    channel, rail.active = rail.active, view(Channel, 0)
     while channel:
-        following, channel.listed = channel.next_listed, False
+        following, channel.is_active = channel.next_active, False
         flush(channel, time)
         if channel.ack_at and time >= channel.ack_at:
             acknowledge(channel)
         if channel.in_flight and time >= timeout_at(channel):
-            channel.order += REORDERING  # so that its answer shows all before it to be lost
+            channel.send_order += REORDERING  # so that its answer shows all before it to be lost
             probe(channel, 0)
             channel.waiting_since, channel.timeouts = time, channel.timeouts + 1
         due = timeout_at(channel) if channel.in_flight else time + FOREVER
@@ -200,20 +210,20 @@ def _tend_listed(rail: EthernetRail, time: int) -> None:
             due = min(due, channel.blocked_until)
         if due < time + FOREVER:
             next_timer = min(next_timer, due)
-            _list(channel)
+            _activate(channel)
         channel = following
     rail.next_timer = next_timer
 
 
 @compiled
-def _list(channel: Channel) -> None:
+def _activate(channel: Channel) -> None:
     channel.rail.next_timer = 0
-    if not channel.listed:
-        channel.listed, channel.next_listed = True, channel.rail.listed
-        channel.rail.listed = channel
+    if not channel.is_active:
+        channel.is_active, channel.next_active = True, channel.rail.active
+        channel.rail.active = channel
 
 
 @compiled
-def _slot(rail: EthernetRail) -> Slot:
+def _slot(rail: EthernetRail) -> RingSlot:
     block, within = divmod(rail.next_slot, rail.slots_in_block)
-    return view(Slot, rail.ring + block * rail.block_bytes + within * rail.slot_bytes)
+    return view(RingSlot, rail.ring + block * rail.block_bytes + within * rail.slot_bytes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bpcm_transport.ethernet.layout import STAGE_BYTES, Channel, EthernetRail
+from bpcm_transport.ethernet.layout import FRAME_BUFFER_BYTES, Channel, EthernetRail
 from bpcm_transport.ethernet.ports import ETHERTYPE
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import I32, WORD, external, move_bytes, stack_words
@@ -27,7 +27,7 @@ class Header(Struct):
     number_ack: int
     order_echo: int
     epoch_echo_credit_largest: int
-    message_length_head_kind: int
+    packet_length_head_kind: int
     offset_total: int
 
 
@@ -35,20 +35,20 @@ FRAME_HEADER_BYTES = Header.SIZE
 CHECKED_FROM = 3 * WORD
 
 
-class Vector(Struct):
+class Iovec(Struct):
     """struct iovec"""
 
     start: int
     nbytes: int
 
 
-class Envelope(Struct):
+class MmsgHdr(Struct):
     """struct mmsghdr"""
 
     name: int
     name_bytes: int
-    vectors: int
-    vector_count: int
+    iovecs: int
+    iovec_count: int
     control: int
     control_bytes: int
     flags: int
@@ -56,15 +56,15 @@ class Envelope(Struct):
 
 
 @compiled
-def stage(channel: Channel, index: int, kind: int, length: int) -> Header:
+def begin_frame(channel: Channel, index: int, kind: int, length: int) -> Header:
     """Begin the batch's frame `index`, whose body will have this length."""
     rail = channel.rail
-    header = view(Header, rail.stages + index * STAGE_BYTES)
+    header = view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES)
     header.target_mac_source_mac = channel.mac | rail.mac << 48
     header.source_mac_type_version = rail.mac >> 16 | TYPE_AND_VERSION << 32
     header.target_source = channel.port | rail.port << 32
     header.number_ack = channel.expected << 32
-    header.order_echo = (channel.order + index + 1) & LOW | channel.their_order << 32
+    header.order_echo = (channel.send_order + index + 1) & LOW | channel.their_send_order << 32
     credit = max(rail.slots * 7 // 8 // max(rail.senders, rail.earlier_senders, 1), 2)
     header.epoch_echo_credit_largest = (
         channel.epoch & SHORT
@@ -72,28 +72,31 @@ def stage(channel: Channel, index: int, kind: int, length: int) -> Header:
         | credit << 32
         | channel.their_largest << 48
     )
-    header.message_length_head_kind, header.offset_total = length << 32 | kind << 56, 0
+    header.packet_length_head_kind, header.offset_total = length << 32 | kind << 56, 0
     return header
 
 
 @compiled
-def seal(rail: EthernetRail, index: int, staged: int, rest: int, rest_bytes: int) -> None:
+def finish_frame(rail: EthernetRail, index: int, buffered: int, rest: int, rest_bytes: int) -> None:
     """Its body is `staged` bytes, in whole words, that follow its header; and then the rest."""
-    header, staged = view(Header, rail.stages + index * STAGE_BYTES), size_of(Header) + staged
-    total = _sum(rail, header.address + CHECKED_FROM, staged - CHECKED_FROM, CHECKED_FROM)
-    header.checksum = np.int64(total + _sum(rail, rest, rest_bytes, staged))  # type: ignore[assignment]
-    vectors = items(Vector, rail.vectors + 2 * index * size_of(Vector))
-    vectors[0].start, vectors[0].nbytes = header.address, staged
-    vectors[1].start, vectors[1].nbytes = rest, rest_bytes
-    envelope = items(Envelope, rail.headers)[index]
-    envelope.vectors, envelope.vector_count = vectors.address, 2
+    header, buffered = (
+        view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES),
+        size_of(Header) + buffered,
+    )
+    total = _sum(rail, header.address + CHECKED_FROM, buffered - CHECKED_FROM, CHECKED_FROM)
+    header.checksum = np.int64(total + _sum(rail, rest, rest_bytes, buffered))  # type: ignore[assignment]
+    iovecs = items(Iovec, rail.iovecs + 2 * index * size_of(Iovec))
+    iovecs[0].start, iovecs[0].nbytes = header.address, buffered
+    iovecs[1].start, iovecs[1].nbytes = rest, rest_bytes
+    entry = items(MmsgHdr, rail.mmsghdrs)[index]
+    entry.iovecs, entry.iovec_count = iovecs.address, 2
 
 
 @compiled
 def send_batch(channel: Channel, count: int) -> int:
     """How many the interface has taken."""
-    sent = max(_sendmmsg(channel.rail.socket, channel.rail.headers, count, _MSG_DONTWAIT), 0)
-    channel.order += sent
+    sent = max(_sendmmsg(channel.rail.socket, channel.rail.mmsghdrs, count, _MSG_DONTWAIT), 0)
+    channel.send_order += sent
     return sent
 
 
@@ -103,7 +106,7 @@ def checksum(rail: EthernetRail, frame: int, nbytes: int) -> int:
 
 
 @compiled
-def widened(number: int, near: int) -> int:
+def unwrap(number: int, near: int) -> int:
     """The number with these low 32 bits that is closest to another."""
     return near + ((number & LOW) - near + 2**31 & LOW) - 2**31
 

@@ -13,7 +13,7 @@ FIRST_NUMBER = 2**32 - 100
 SMALLEST_FRAME, LARGEST_FRAME = 590, 9230
 BUCKETS = 256
 #: Frames of one system call, and the room for each one's header and any head or bitmap.
-BATCH, STAGE_BYTES = 32, 320
+BATCH, FRAME_BUFFER_BYTES = 32, 320
 
 
 class Kind(IntEnum):
@@ -23,7 +23,7 @@ class Kind(IntEnum):
     LAST_DATA = 3  # DATA after which the sender must wait, so it wants an ACK at once
 
 
-class Fate(IntEnum):
+class FrameState(IntEnum):
     QUEUED = 0  # new, or taken for lost
     IN_FLIGHT = 1
     ARRIVED = 2
@@ -45,7 +45,7 @@ class Outgoing(Struct):
     head_bytes: int
     nbytes: int  # with the head
     payload: int
-    borrowed: int
+    by_reference: int
     #: How much has been cut into frames, and the number after its last frame once all has.
     cut: int
     end: int
@@ -61,12 +61,12 @@ class Incoming(Struct):
 
 
 class Frame(Struct):
-    message: Outgoing
+    packet: Outgoing
     offset: int
     nbytes: int
-    fate: int
+    state: int
     #: Of its latest sending: the place among all of the channel's; the time, if it was the first.
-    order: int
+    send_order: int
     sent_at: int
 
 
@@ -75,8 +75,8 @@ class Channel(Struct):
     mac: int
     port: int
     next_in_bucket: "Channel"
-    listed: int
-    next_listed: "Channel"
+    is_active: int
+    next_active: "Channel"
 
     #: It rises with each connection, whose stream starts anew.
     epoch: int
@@ -84,14 +84,14 @@ class Channel(Struct):
     oldest: Outgoing
     cutting: Outgoing
     newest: Outgoing
-    messages: int
+    next_packet: int
     frames: Array[Frame]  # by number % WINDOW
     acknowledged: int
-    numbered: int
+    next_number: int
     #: No frame before this one is queued.
     first_queued: int
     in_flight: int
-    order: int
+    send_order: int
     #: When to try again, if the interface had no room.
     blocked_until: int
     frame_bytes: int
@@ -102,19 +102,19 @@ class Channel(Struct):
     #: Frames that may be in flight: for the network's sake, and for that of the peer's ring.
     window: int
     credit: int
-    starting: int
-    round_trip: int
+    slow_start: int
+    rtt: int
     #: A round lasts until a window's frames have arrived or been lost.
     round_arrived: int
     round_lost: int
     round_was_full: int
     #: Losses up to this order were caused before the window last shrank.
-    excused: int
+    recovery_point: int
     waiting_since: int
     timeouts: int
 
     their_epoch: int
-    their_order: int
+    their_send_order: int
     their_largest: int
     expected: int
     highest: int
@@ -142,14 +142,14 @@ class EthernetRail(Rail):
     block_bytes: int
     next_slot: int
     #: When the last frame came, if it left a message unfinished.
-    mid_message_at: int
+    mid_packet_at: int
     channels: Array[int]  # by port % BUCKETS
-    listed: Channel
+    active: Channel
     next_timer: int
     #: For sendmmsg.
-    headers: int
-    vectors: int
-    stages: int
+    mmsghdrs: int
+    iovecs: int
+    frame_buffers: int
     zeros: int
     #: The peers that have sent data in this period of time, and in the one before.
     period: int

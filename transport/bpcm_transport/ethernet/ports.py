@@ -19,9 +19,9 @@ def new_socket() -> socket.socket:
     return socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
 
 
-def bind(link: socket.socket, interface: str, port: int) -> None:
+def bind(sock: socket.socket, interface: str, port: int) -> None:
     """From now on it receives only our frames for this address and port, whoever holds it."""
-    mac = mac_of(link, interface)
+    mac = mac_of(sock, interface)
     assert mac
     load_word, load_half, unless_equal, finish = 0x20, 0x28, 0x15, 0x06
     checks = [
@@ -35,27 +35,27 @@ def bind(link: socket.socket, interface: str, port: int) -> None:
         program += [(load, 0, 0, offset), (unless_equal, 0, 2 * (len(checks) - done) + 1, value)]
     program += [(finish, 0, 0, 2**16), (finish, 0, 0, 0)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    link.setsockopt(
+    sock.setsockopt(
         socket.SOL_SOCKET,
         _SO_ATTACH_FILTER,
         struct.pack("HP", len(program), ctypes.addressof(code)),
     )
-    link.setsockopt(socket.SOL_SOCKET, _SO_LOCK_FILTER, 1)
+    sock.setsockopt(socket.SOL_SOCKET, _SO_LOCK_FILTER, 1)
     for option in (socket.SO_SNDBUF, _SO_SNDBUFFORCE):
         with suppress(PermissionError):
-            link.setsockopt(socket.SOL_SOCKET, option, _SEND_BUFFER)
-    link.bind((interface, ETHERTYPE))
+            sock.setsockopt(socket.SOL_SOCKET, option, _SEND_BUFFER)
+    sock.bind((interface, ETHERTYPE))
 
 
-def mac_of(link: socket.socket, interface: str) -> bytes | None:
+def mac_of(sock: socket.socket, interface: str) -> bytes | None:
     """In the socket's own network namespace. None if it is not Ethernet."""
-    family, mac = struct.unpack_from("H6s", _ask(link, _SIOCGIFHWADDR, interface))
+    family, mac = struct.unpack_from("H6s", _ask(sock, _SIOCGIFHWADDR, interface))
     return mac if family == _ARPHRD_ETHER else None
 
 
-def mtu_of(link: socket.socket, interface: str) -> int:
-    return int(struct.unpack_from("i", _ask(link, _SIOCGIFMTU, interface))[0])
+def mtu_of(sock: socket.socket, interface: str) -> int:
+    return int(struct.unpack_from("i", _ask(sock, _SIOCGIFMTU, interface))[0])
 
 
-def _ask(link: socket.socket, request: int, interface: str) -> bytes:
-    return fcntl.ioctl(link, request, struct.pack("40s", interface.encode()))[16:]
+def _ask(sock: socket.socket, request: int, interface: str) -> bytes:
+    return fcntl.ioctl(sock, request, struct.pack("40s", interface.encode()))[16:]

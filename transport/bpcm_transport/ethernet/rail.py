@@ -8,13 +8,13 @@ import struct
 import numpy as np
 
 from bpcm_transport.ethernet import callbacks, ports
-from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, Envelope, Vector
+from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, Iovec, MmsgHdr
 from bpcm_transport.ethernet.layout import (
     BATCH,
     BUCKETS,
+    FRAME_BUFFER_BYTES,
     LARGEST_FRAME,
     SMALLEST_FRAME,
-    STAGE_BYTES,
     EthernetRail,
 )
 from bpcm_transport.lane import GRAIN, TransportError
@@ -33,30 +33,30 @@ _ETHERNET_BYTES = 14
 class EthernetRailDriver:
     transport, reaches_devices = "link", False
 
-    def __init__(self, link: socket.socket, port: int, secret: bytes) -> None:
+    def __init__(self, sock: socket.socket, port: int, secret: bytes) -> None:
         """It takes the socket over. Only those who know the secret can make a valid checksum."""
-        self._socket, interface = link, link.getsockname()[0]
-        mac = int.from_bytes(ports.mac_of(link, interface) or b"", "little")
-        largest = min(ports.mtu_of(link, interface) + _ETHERNET_BYTES, LARGEST_FRAME)
+        self._socket, interface = sock, sock.getsockname()[0]
+        mac = int.from_bytes(ports.mac_of(sock, interface) or b"", "little")
+        largest = min(ports.mtu_of(sock, interface) + _ETHERNET_BYTES, LARGEST_FRAME)
         if largest < SMALLEST_FRAME:
-            link.close()
+            sock.close()
             raise TransportError(
                 f"a link-layer rail needs an MTU of {SMALLEST_FRAME - _ETHERNET_BYTES}"
             )
         slot_bytes = -(-(_START + largest) // GRAIN) * GRAIN
         slots = BLOCK_BYTES // slot_bytes * BLOCKS
-        link.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V2)
-        link.setsockopt(_SOL_PACKET, _RESERVE, _START - _USUAL_START)
-        link.setsockopt(
+        sock.setsockopt(_SOL_PACKET, _VERSION, _TPACKET_V2)
+        sock.setsockopt(_SOL_PACKET, _RESERVE, _START - _USUAL_START)
+        sock.setsockopt(
             _SOL_PACKET, _RX_RING, struct.pack("4I", BLOCK_BYTES, BLOCKS, slot_bytes, slots)
         )
-        self._ring = mmap.mmap(link.fileno(), BLOCK_BYTES * BLOCKS)
+        self._ring = mmap.mmap(sock.fileno(), BLOCK_BYTES * BLOCKS)
         self._ring.madvise(mmap.MADV_DONTFORK)
         self.address = struct.pack("3q", mac, port, largest)
-        self.descriptors = {link.fileno()}
+        self.descriptors = {sock.fileno()}
         self.listeners: list[tuple[str, int]] = []
         self.state = new_state(secret, mac, port, largest)
-        self.state.socket = link.fileno()
+        self.state.socket = sock.fileno()
         self.state.ring = np.frombuffer(self._ring, np.uint8).ctypes.data
         self.state.slots, self.state.slots_in_block = slots, slots // BLOCKS
         self.state.slot_bytes, self.state.block_bytes = slot_bytes, BLOCK_BYTES
@@ -65,7 +65,7 @@ class EthernetRailDriver:
     def register(self, address: int, nbytes: int) -> None:
         raise TransportError("a link-layer rail cannot reach GPU memory")
 
-    land_on_device = register
+    receive_into_device = register
 
     def close(self) -> None:
         self._free_channels(self.state.address)
@@ -85,8 +85,8 @@ def new_state(secret: bytes, mac: int, port: int, largest_frame: int) -> Etherne
     )
     return EthernetRail.new(
         **{function.__name__: callback(function) for function in functions},
-        sends_again=True,
-        copies=True,
+        retransmits=True,
+        kernel_copies=True,
         largest_fragment=LARGEST_FRAGMENT,
         socket=-1,
         mac=mac,
@@ -94,8 +94,8 @@ def new_state(secret: bytes, mac: int, port: int, largest_frame: int) -> Etherne
         largest_frame=largest_frame,
         keys=Array.over(int, keys),
         channels=Array.new(int, BUCKETS),
-        headers=Array.new(Envelope, BATCH),
-        vectors=Array.new(Vector, 2 * BATCH),
-        stages=Array.new(int, BATCH * STAGE_BYTES // WORD),
+        mmsghdrs=Array.new(MmsgHdr, BATCH),
+        iovecs=Array.new(Iovec, 2 * BATCH),
+        frame_buffers=Array.new(int, BATCH * FRAME_BUFFER_BYTES // WORD),
         zeros=Array.new(int, words),
     )

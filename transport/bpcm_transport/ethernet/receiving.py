@@ -8,7 +8,7 @@ from bpcm_transport.ethernet.frames import (
     TYPE_AND_VERSION,
     Header,
     checksum,
-    widened,
+    unwrap,
 )
 from bpcm_transport.ethernet.layout import (
     BUCKETS,
@@ -20,7 +20,12 @@ from bpcm_transport.ethernet.layout import (
     Incoming,
     Kind,
 )
-from bpcm_transport.ethernet.recovery import ACK_DELAY, adjust_window, note_acknowledged, note_gaps
+from bpcm_transport.ethernet.recovery import (
+    ACK_DELAY,
+    adjust_window,
+    note_acknowledged,
+    note_selective_ack,
+)
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, move_bytes, zero_bytes
@@ -36,36 +41,40 @@ CREDIT_PERIOD = 20 * MILLISECOND
 @compiled
 def receive(rail: EthernetRail, frame: int, nbytes: int, time: int) -> Channel:
     """The channel that it was for; null if it was dropped."""
-    header, nobody = view(Header, frame), view(Channel, 0)
+    header, dropped = view(Header, frame), view(Channel, 0)
     if nbytes < FRAME_HEADER_BYTES or header.source_mac_type_version >> 32 != TYPE_AND_VERSION:
-        return nobody
-    length = header.message_length_head_kind >> 32 & SHORT
+        return dropped
+    length = header.packet_length_head_kind >> 32 & SHORT
     if FRAME_HEADER_BYTES + length > min(nbytes, LARGEST_FRAME):
-        return nobody
+        return dropped
     if header.target_source & LOW != rail.port:
-        return nobody
+        return dropped
     if checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
-        return nobody
+        return dropped
 
-    epoch, kind = header.epoch_echo_credit_largest & SHORT, header.message_length_head_kind >> 56
+    epoch, kind = header.epoch_echo_credit_largest & SHORT, header.packet_length_head_kind >> 56
     channel = channel_to(rail, header.target_source >> 32 & LOW)
     if not channel:
         if kind in (Kind.DATA, Kind.LAST_DATA):
-            _announce_caller(rail, header, length)
-        return nobody
+            _report_unconnected(rail, header, length)
+        return dropped
     if (epoch - channel.their_epoch) & SHORT > SHORT // 2:
-        return nobody
+        return dropped
     if epoch != channel.their_epoch:
         start_receiving(channel, epoch)
-    channel.their_order = max(channel.their_order, widened(header.order_echo, channel.their_order))
+    channel.their_send_order = max(
+        channel.their_send_order, unwrap(header.order_echo, channel.their_send_order)
+    )
     channel.their_largest = max(channel.their_largest, FRAME_HEADER_BYTES + length)
     channel.timeouts = channel.blocked_until = 0
     if header.epoch_echo_credit_largest >> 16 & SHORT == channel.epoch & SHORT:
-        _take_news(channel, header, length if kind == Kind.ACK else -1, time)
+        _process_ack(channel, header, length if kind == Kind.ACK else -1, time)
     if kind == Kind.PROBE:
-        _owe_ack(channel, time, True)
-    elif kind != Kind.ACK and not _take_data(channel, header, length, kind == Kind.LAST_DATA, time):
-        return nobody
+        _schedule_ack(channel, time, True)
+    elif kind != Kind.ACK and not _process_data(
+        channel, header, length, kind == Kind.LAST_DATA, time
+    ):
+        return dropped
     return channel
 
 
@@ -84,27 +93,27 @@ def start_receiving(channel: Channel, epoch: int) -> None:
     zero_bytes(channel.incoming.address, WINDOW * WORD)
     zero_bytes(channel.arrived.address, WINDOW * WORD)
     channel.their_epoch, channel.their_largest = epoch, 0
-    channel.expected = channel.highest = channel.delivered = channel.their_order = FIRST_NUMBER
+    channel.expected = channel.highest = channel.delivered = channel.their_send_order = FIRST_NUMBER
 
 
 @compiled
-def _announce_caller(rail: EthernetRail, header: Header, length: int) -> None:
+def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None:
     """Show the lane the head of a packet from a port without a channel, as that names the sender.
 
     Nothing is kept or acknowledged. The peer sends the frame again once there is a channel.
     """
-    head_bytes = header.message_length_head_kind >> 48 & BYTE
+    head_bytes = header.packet_length_head_kind >> 48 & BYTE
     if header.offset_total & LOW == 0 and head_bytes <= length:
         head = header.address + FRAME_HEADER_BYTES
         invoke(rail.arrive, rail.network, head, head_bytes, 0, UNCONNECTED, 0)
 
 
 @compiled
-def _take_news(channel: Channel, header: Header, bitmap_bytes: int, time: int) -> None:
+def _process_ack(channel: Channel, header: Header, bitmap_bytes: int, time: int) -> None:
     """Of the frames that we have sent."""
     fields = header.epoch_echo_credit_largest
-    below = widened(header.number_ack >> 32, channel.acknowledged)
-    if below > channel.numbered:
+    below = unwrap(header.number_ack >> 32, channel.acknowledged)
+    if below > channel.next_number:
         return
     channel.credit = max(fields >> 32 & SHORT, 1)
     largest = min(fields >> 48 & SHORT, channel.largest_frame)
@@ -113,19 +122,19 @@ def _take_news(channel: Channel, header: Header, bitmap_bytes: int, time: int) -
         channel.frame_bytes = largest
     note_acknowledged(channel, below, time)
     if bitmap_bytes >= 0:
-        echo = widened(header.order_echo >> 32, channel.order)
+        echo = unwrap(header.order_echo >> 32, channel.send_order)
         bits = header.address + FRAME_HEADER_BYTES
-        note_gaps(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
+        note_selective_ack(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
     adjust_window(channel)
 
 
 @compiled
-def _take_data(channel: Channel, header: Header, length: int, is_last: bool, time: int) -> bool:
-    number = widened(header.number_ack, channel.expected)
+def _process_data(channel: Channel, header: Header, length: int, is_last: bool, time: int) -> bool:
+    number = unwrap(header.number_ack, channel.expected)
     if not 0 <= number - channel.expected < WINDOW or channel.arrived[number % WINDOW]:
-        _owe_ack(channel, time, True)
+        _schedule_ack(channel, time, True)
         return True
-    if not _place(channel, header, length):
+    if not _reassemble(channel, header, length):
         return False
     channel.arrived[number % WINDOW], channel.highest = True, max(channel.highest, number + 1)
     while channel.arrived[channel.expected % WINDOW]:
@@ -134,7 +143,7 @@ def _take_data(channel: Channel, header: Header, length: int, is_last: bool, tim
     channel.unacknowledged += 1
     has_gap = channel.highest > channel.expected
     at_once = has_gap or is_last or channel.unacknowledged >= ACK_EVERY
-    _owe_ack(channel, time if at_once else time + ACK_DELAY, has_gap)
+    _schedule_ack(channel, time if at_once else time + ACK_DELAY, has_gap)
 
     rail, period = channel.rail, time // CREDIT_PERIOD
     if rail.period != period:
@@ -146,38 +155,38 @@ def _take_data(channel: Channel, header: Header, length: int, is_last: bool, tim
 
 
 @compiled
-def _place(channel: Channel, header: Header, length: int) -> bool:
-    number = widened(header.message_length_head_kind, channel.delivered)
-    head_bytes = header.message_length_head_kind >> 48 & BYTE
+def _reassemble(channel: Channel, header: Header, length: int) -> bool:
+    number = unwrap(header.packet_length_head_kind, channel.delivered)
+    head_bytes = header.packet_length_head_kind >> 48 & BYTE
     body = header.address + FRAME_HEADER_BYTES
     offset, total = header.offset_total & LOW, header.offset_total >> 32 & LOW
     if not (0 <= number - channel.delivered < WINDOW and length > 0 and offset + length <= total):
         return False
     if head_bytes > FRAGMENT_HEAD_BYTES or not 0 <= total - head_bytes <= LARGEST_FRAGMENT:
         return False
-    message = view(Incoming, channel.incoming[number % WINDOW])
-    if not message and number == channel.delivered and length == total:
+    packet = view(Incoming, channel.incoming[number % WINDOW])
+    if not packet and number == channel.delivered and length == total:
         _deliver(channel, body, head_bytes, total)
     else:
-        if not message:
-            message = view(Incoming, malloc(size_of(Incoming) + GRAIN + total))
-            if not message:  # The frame is not acknowledged, so the peer sends it again.
+        if not packet:
+            packet = view(Incoming, malloc(size_of(Incoming) + GRAIN + total))
+            if not packet:  # The frame is not acknowledged, so the peer sends it again.
                 return False
-            message.start = message.address + size_of(Incoming)
-            message.start += -(message.start + head_bytes) % GRAIN
-            message.head_bytes, message.nbytes, message.missing = head_bytes, total, total
-            channel.incoming[number % WINDOW] = message.address
-        if total != message.nbytes or length > message.missing:
+            packet.start = packet.address + size_of(Incoming)
+            packet.start += -(packet.start + head_bytes) % GRAIN
+            packet.head_bytes, packet.nbytes, packet.missing = head_bytes, total, total
+            channel.incoming[number % WINDOW] = packet.address
+        if total != packet.nbytes or length > packet.missing:
             return False
-        move_bytes(message.start + offset, body, length)
-        message.missing -= length
+        move_bytes(packet.start + offset, body, length)
+        packet.missing -= length
     while True:
-        message = view(Incoming, channel.incoming[channel.delivered % WINDOW])
-        if not message or message.missing:
+        packet = view(Incoming, channel.incoming[channel.delivered % WINDOW])
+        if not packet or packet.missing:
             return True
         channel.incoming[channel.delivered % WINDOW] = 0
-        _deliver(channel, message.start, message.head_bytes, message.nbytes)
-        free(message.address)
+        _deliver(channel, packet.start, packet.head_bytes, packet.nbytes)
+        free(packet.address)
 
 
 @compiled
@@ -188,6 +197,6 @@ def _deliver(channel: Channel, start: int, head_bytes: int, nbytes: int) -> None
 
 
 @compiled
-def _owe_ack(channel: Channel, due: int, needs_own_frame: bool) -> None:
+def _schedule_ack(channel: Channel, due: int, needs_own_frame: bool) -> None:
     channel.ack_at = min(channel.ack_at or due, due)
     channel.needs_own_ack |= needs_own_frame

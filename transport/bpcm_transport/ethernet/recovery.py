@@ -4,7 +4,7 @@ A little loss is taken for a bad cable, and costs no speed; more is taken for co
 kept short by the striped lane. A round trip would be no guide: it includes the queue coming back.
 """
 
-from bpcm_transport.ethernet.layout import WINDOW, Channel, Fate, Frame
+from bpcm_transport.ethernet.layout import WINDOW, Channel, Frame, FrameState
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import words
 from bpcm_transport.native.system import MICROSECOND, MILLISECOND, free
@@ -24,20 +24,22 @@ def note_acknowledged(channel: Channel, below: int, time: int) -> None:
     while channel.acknowledged < below:
         _note_arrived(channel, channel.frames[channel.acknowledged % WINDOW], time)
         channel.acknowledged += 1
-    free_messages(channel, False)
+    free_packets(channel, False)
 
 
 @compiled
-def note_gaps(channel: Channel, first: int, bits: int, count: int, echo: int, time: int) -> None:
+def note_selective_ack(
+    channel: Channel, first: int, bits: int, count: int, echo: int, time: int
+) -> None:
     """There are `count` bits, from frame `first` on. `echo` is the last order that was seen."""
-    for number in range(channel.acknowledged, channel.numbered):
+    for number in range(channel.acknowledged, channel.next_number):
         frame, index = channel.frames[number % WINDOW], number - first
         if 0 <= index < count and words(bits)[index // 64] >> index % 64 & 1:
             _note_arrived(channel, frame, time)
-        elif frame.fate == Fate.IN_FLIGHT and frame.order + REORDERING <= echo:
-            frame.fate, channel.first_queued = Fate.QUEUED, min(channel.first_queued, number)
+        elif frame.state == FrameState.IN_FLIGHT and frame.send_order + REORDERING <= echo:
+            frame.state, channel.first_queued = FrameState.QUEUED, min(channel.first_queued, number)
             channel.in_flight -= 1
-            channel.round_lost += frame.order > channel.excused
+            channel.round_lost += frame.send_order > channel.recovery_point
 
 
 @compiled
@@ -48,9 +50,9 @@ def adjust_window(channel: Channel) -> None:
         return
     if is_lossy:
         channel.window = max(channel.window * 2 // 3, SMALLEST_WINDOW)
-        channel.starting, channel.excused = False, channel.order
+        channel.slow_start, channel.recovery_point = False, channel.send_order
     elif channel.round_was_full:
-        growth = channel.window if channel.starting else GROWTH_BYTES // channel.frame_bytes
+        growth = channel.window if channel.slow_start else GROWTH_BYTES // channel.frame_bytes
         channel.window = min(channel.window + growth, WINDOW, 2 * channel.credit)
     channel.round_arrived = channel.round_lost = channel.round_was_full = 0
 
@@ -58,25 +60,25 @@ def adjust_window(channel: Channel) -> None:
 @compiled
 def timeout_at(channel: Channel) -> int:
     """When to ask what has become of the frames in flight."""
-    timeout = min(2 * channel.round_trip, LONGEST_FIRST_TIMEOUT) + 2 * ACK_DELAY
+    timeout = min(2 * channel.rtt, LONGEST_FIRST_TIMEOUT) + 2 * ACK_DELAY
     return channel.waiting_since + min(timeout << min(channel.timeouts, 10), LONGEST_TIMEOUT)
 
 
 @compiled
-def free_messages(channel: Channel, all_of_them: bool) -> None:
+def free_packets(channel: Channel, all_of_them: bool) -> None:
     while channel.oldest and (all_of_them or 0 < channel.oldest.end <= channel.acknowledged):
-        message, channel.oldest = channel.oldest, channel.oldest.next
-        channel.rail.borrowing -= message.borrowed
-        channel.rail.unconfirmed -= 1
-        free(message.address)
+        packet, channel.oldest = channel.oldest, channel.oldest.next
+        channel.rail.pending_requests -= packet.by_reference
+        channel.rail.unacked_packets -= 1
+        free(packet.address)
 
 
 @compiled
 def _note_arrived(channel: Channel, frame: Frame, time: int) -> None:
-    if frame.fate == Fate.IN_FLIGHT:
+    if frame.state == FrameState.IN_FLIGHT:
         channel.in_flight -= 1
         channel.round_arrived += 1
         channel.waiting_since = time
         if frame.sent_at:
-            channel.round_trip += (time - frame.sent_at - channel.round_trip) // 8
-    frame.fate = Fate.ARRIVED
+            channel.rtt += (time - frame.sent_at - channel.rtt) // 8
+    frame.state = FrameState.ARRIVED

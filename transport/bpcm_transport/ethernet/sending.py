@@ -1,7 +1,13 @@
 """Cuts messages into frames and sends them, as far as the window and the peer's credit allow."""
 
-from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, LOW, seal, send_batch, stage
-from bpcm_transport.ethernet.layout import BATCH, WINDOW, Channel, Fate, Frame, Kind, Outgoing
+from bpcm_transport.ethernet.frames import (
+    FRAME_HEADER_BYTES,
+    LOW,
+    begin_frame,
+    finish_frame,
+    send_batch,
+)
+from bpcm_transport.ethernet.layout import BATCH, WINDOW, Channel, Frame, FrameState, Kind, Outgoing
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, words
@@ -20,9 +26,9 @@ def flush(channel: Channel, time: int) -> None:
     while time >= channel.blocked_until:
         room, count = min(channel.window, channel.credit) - channel.in_flight, 0
         number = max(channel.first_queued, channel.acknowledged)
-        while count < min(room, BATCH) and (number < channel.numbered or _cut(channel)):
-            if channel.frames[number % WINDOW].fate == Fate.QUEUED:
-                _stage_data(channel, count, number, count + 1 == room)
+        while count < min(room, BATCH) and (number < channel.next_number or _cut_frame(channel)):
+            if channel.frames[number % WINDOW].state == FrameState.QUEUED:
+                _build_data_frame(channel, count, number, count + 1 == room)
                 numbers[count], count = number, count + 1
             number += 1
         channel.round_was_full |= count >= room
@@ -39,12 +45,12 @@ def flush(channel: Channel, time: int) -> None:
 @compiled
 def acknowledge(channel: Channel) -> None:
     length = (max(channel.highest - channel.expected, 0) + 63) // 64 * WORD
-    bits = words(stage(channel, 0, Kind.ACK, length).address + FRAME_HEADER_BYTES)
+    bits = words(begin_frame(channel, 0, Kind.ACK, length).address + FRAME_HEADER_BYTES)
     for word in range(length // WORD):
         bits[word] = 0
     for index in range(channel.highest - channel.expected):
         bits[index // 64] |= channel.arrived[(channel.expected + index) % WINDOW] << index % 64
-    seal(channel.rail, 0, length, 0, 0)
+    finish_frame(channel.rail, 0, length, 0, 0)
     # If it cannot be sent, the peer will ask.
     send_batch(channel, 1)
     channel.ack_at = channel.needs_own_ack = channel.unacknowledged = 0
@@ -53,8 +59,8 @@ def acknowledge(channel: Channel) -> None:
 @compiled
 def probe(channel: Channel, frame_bytes: int) -> None:
     length = max(frame_bytes - FRAME_HEADER_BYTES, 0)
-    stage(channel, 0, Kind.PROBE, length)
-    seal(channel.rail, 0, 0, channel.rail.zeros, length)
+    begin_frame(channel, 0, Kind.PROBE, length)
+    finish_frame(channel.rail, 0, 0, channel.rail.zeros, length)
     send_batch(channel, 1)
 
 
@@ -72,41 +78,46 @@ def probe_sizes(channel: Channel, time: int) -> None:
 
 
 @compiled
-def _cut(channel: Channel) -> bool:
-    message = channel.cutting
-    if not message or channel.numbered - channel.acknowledged == WINDOW:
+def _cut_frame(channel: Channel) -> bool:
+    packet = channel.cutting
+    if not packet or channel.next_number - channel.acknowledged == WINDOW:
         return False
-    frame = channel.frames[channel.numbered % WINDOW]
+    frame = channel.frames[channel.next_number % WINDOW]
     most = channel.frame_bytes - FRAME_HEADER_BYTES
-    frame.message, frame.offset, frame.fate, frame.order = message, message.cut, Fate.QUEUED, 0
-    frame.nbytes = min(message.nbytes - message.cut, most - most % WORD)
-    message.cut += frame.nbytes
-    channel.numbered += 1
-    if message.cut == message.nbytes:
-        message.end, channel.cutting = channel.numbered, message.next
+    frame.packet, frame.offset, frame.state, frame.send_order = (
+        packet,
+        packet.cut,
+        FrameState.QUEUED,
+        0,
+    )
+    frame.nbytes = min(packet.nbytes - packet.cut, most - most % WORD)
+    packet.cut += frame.nbytes
+    channel.next_number += 1
+    if packet.cut == packet.nbytes:
+        packet.end, channel.cutting = channel.next_number, packet.next
     return True
 
 
 @compiled
-def _stage_data(channel: Channel, index: int, number: int, is_last: bool) -> None:
+def _build_data_frame(channel: Channel, index: int, number: int, is_last: bool) -> None:
     frame: Frame = channel.frames[number % WINDOW]
-    message = frame.message
-    header = stage(channel, index, Kind.LAST_DATA if is_last else Kind.DATA, frame.nbytes)
+    packet = frame.packet
+    header = begin_frame(channel, index, Kind.LAST_DATA if is_last else Kind.DATA, frame.nbytes)
     header.number_ack |= number & LOW
-    header.message_length_head_kind |= message.number & LOW | message.head_bytes << 48
-    header.offset_total = frame.offset | message.nbytes << 32
-    head_bytes = 0 if frame.offset else message.head_bytes
-    move_bytes(header.address + FRAME_HEADER_BYTES, message.address + size_of(Outgoing), head_bytes)
-    rest = message.payload + frame.offset + head_bytes - message.head_bytes
-    seal(channel.rail, index, head_bytes, rest, frame.nbytes - head_bytes)
+    header.packet_length_head_kind |= packet.number & LOW | packet.head_bytes << 48
+    header.offset_total = frame.offset | packet.nbytes << 32
+    head_bytes = 0 if frame.offset else packet.head_bytes
+    move_bytes(header.address + FRAME_HEADER_BYTES, packet.address + size_of(Outgoing), head_bytes)
+    rest = packet.payload + frame.offset + head_bytes - packet.head_bytes
+    finish_frame(channel.rail, index, head_bytes, rest, frame.nbytes - head_bytes)
 
 
 @compiled
 def _note_sent(channel: Channel, numbers: int, count: int, time: int) -> None:
     for index in range(count):
         frame = channel.frames[words(numbers)[index] % WINDOW]
-        frame.fate, frame.sent_at = Fate.IN_FLIGHT, 0 if frame.order else time
-        frame.order = channel.order - count + index + 1
+        frame.state, frame.sent_at = FrameState.IN_FLIGHT, 0 if frame.send_order else time
+        frame.send_order = channel.send_order - count + index + 1
     if count:
         channel.waiting_since = channel.waiting_since if channel.in_flight else time
         channel.in_flight += count

@@ -82,7 +82,7 @@ def _move(builder: Any, _: Any, args: list[Any]) -> None:
     cgutils.raw_memmove(builder, to, source, args[2], 1)
 
 
-def _stream_line(builder: Any, _: Any, args: list[Any]) -> None:
+def _copy_line_non_temporal(builder: Any, _: Any, args: list[Any]) -> None:
     line = ir.VectorType(I64, CACHE_LINE // WORD)
     value = builder.load(pointer(builder, args[1], line), align=1)
     store = builder.store(value, pointer(builder, args[0], line), align=CACHE_LINE)
@@ -111,7 +111,7 @@ fence: Callable[[], None] = primitive(types.none, lambda builder, *_: builder.fe
 #: move_bytes(to, source, nbytes); the two may overlap.
 move_bytes: Callable[[int, int, int], None] = primitive(types.none, _move)
 #: stream_line(to, source): copies a cache line to an aligned place, past the cache. Then `fence`.
-stream_line: Callable[[int, int], None] = primitive(types.none, _stream_line)
+copy_line_non_temporal: Callable[[int, int], None] = primitive(types.none, _copy_line_non_temporal)
 #: zero_bytes(address, nbytes)
 zero_bytes: Callable[[int, int], None] = primitive(types.none, _zero)
 #: The address of 32 words in the calling function's frame.

@@ -63,7 +63,7 @@ def try_lock(lock: Lock) -> bool:
 
 
 @compiled
-def lock_briefly(lock: Lock) -> None:
+def spin_lock(lock: Lock) -> None:
     while not try_lock(lock):
         sched_yield()
 

@@ -6,10 +6,16 @@ copy comes first.
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import FOREVER, MICROSECOND
-from bpcm_transport.network.forecast import QUANTUM, QUEUE, TIMED_FROM, quickest_path
 from bpcm_transport.network.layout import Ack, Fragment, Path, StripedLane
-from bpcm_transport.network.pacing import charge, pause_of
+from bpcm_transport.network.pacing import charge, pacing_delay
 from bpcm_transport.network.receiving import ACK_DELAY
+from bpcm_transport.network.scheduler import (
+    BULK_BYTES,
+    QUANTUM,
+    QUEUE_TIME,
+    fastest_path,
+    in_flight,
+)
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, fragment_at, transmit
 
 #: A fragment is late after this much more than was forecast.
@@ -29,45 +35,47 @@ def hedge(lane: StripedLane, time: int) -> int:
     if time < lane.next_hedge_at:
         return lane.next_hedge_at
     slow, due = first.path, _due(lane.paths[first.path], first)
-    if first.nbytes < TIMED_FROM:
+    if first.nbytes < BULK_BYTES:
         due += ACK_DELAY
-    if lane.paths[slow].landed >= first.sent_until:
+    if lane.paths[slow].acked_bytes >= first.end_offset:
         return time + FOREVER
     lane.next_hedge_at = time + INTERVAL
-    is_far_off = first.nbytes >= TIMED_FROM and due > time + 2 * QUEUE
-    if lane.word_at > due + LATE or is_far_off:
-        _copy_from(lane, slow, time)
+    is_far_off = first.nbytes >= BULK_BYTES and due > time + 2 * QUEUE_TIME
+    if lane.acked_arrival > due + LATE or is_far_off:
+        _duplicate_from(lane, slow, time)
     elif time > due + LATE:
-        index = quickest_path(lane, 0, time)
-        if lane.paths[index].sent == lane.paths[index].landed:
+        index = fastest_path(lane, 0, time)
+        if not in_flight(lane.paths[index]):
             # Does the peer still lack it?
-            transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
+            transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
     # Where the peer is silent on all paths, looking ever more rarely lets the thread sleep.
     return max(due + LATE, time + INTERVAL + (time - lane.heard_at) // 4)
 
 
 @compiled
-def _copy_from(lane: StripedLane, slow: int, time: int) -> None:
+def _duplicate_from(lane: StripedLane, slow: int, time: int) -> None:
     path = lane.paths[slow]
-    path.awaited = path.sent  # so that it counts as late, and gets no more
+    path.ack_requested = path.sent_bytes  # so that it counts as late, and gets no more
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path != slow or fragment.resent:
             continue
-        index = quickest_path(lane, fragment.nbytes, time)
+        index = fastest_path(lane, fragment.nbytes, time)
         other = lane.paths[index]
         # Only one copy's use of the payload can be kept track of.
-        if index == slow or (fragment.borrowed and path.rail.borrowing):
+        if index == slow or (fragment.by_reference and path.rail.pending_requests):
             return
-        if other.rail.bit & lane.shunned_rails or pause_of(other.rail, True, time):
+        if other.rail.bit & lane.shunned_rails or pacing_delay(other.rail, True, time):
             return
-        if other.forecast.free_at > time + QUANTUM:
+        if other.estimate.drained_at > time + QUANTUM:
             return
         fragment.resent = True
-        transmit(lane, index, number, Ack.AWAITED, time)
+        transmit(lane, index, number, Ack.IMMEDIATE, time)
         charge(other, fragment.nbytes, time)
 
 
 @compiled
 def _due(path: Path, fragment: Fragment) -> int:
-    return path.forecast.free_at - int((path.sent - fragment.sent_until) / path.forecast.rate)
+    return path.estimate.drained_at - int(
+        (path.sent_bytes - fragment.end_offset) / path.estimate.rate
+    )

@@ -25,16 +25,16 @@ UNCONNECTED = -2
 class Sent(IntEnum):
     BROKEN = 0  # the endpoint is of no more use
     COPIED = 1
-    BORROWED = 2  # the payload may be read until the packet has landed
+    BY_REFERENCE = 2  # the payload may be read until the packet has landed
     FETCHED = 3  # the same, but later packets may land first, unless they are fetched too
 
 
 class Ack(IntEnum):
     """When a packet is to be acknowledged, unless one going the other way does it first."""
 
-    LATER = 0
+    DELAYED = 0
     WHEN_IDLE = 1
-    AWAITED = 2  # also before the receiver's caller returns to its program
+    IMMEDIATE = 2  # also before the receiver's caller returns to its program
 
 
 class Rail(Struct):
@@ -58,12 +58,12 @@ class Rail(Struct):
     bit: int
     largest_fragment: int
     #: While this is 0 it reads no payload, whether that has landed or not.
-    borrowing: int
+    pending_requests: int
     #: Payloads pass through the kernel's buffers.
-    copies: int
+    kernel_copies: int
     #: It sends lost frames again itself, so it needs polling until no packet is unconfirmed.
-    sends_again: int
-    unconfirmed: int
+    retransmits: int
+    unacked_packets: int
     #: The most bytes a nanosecond that this rank may send on it; 0 for no limit.
     limit: float
     #: Until when the limit holds the next fragment back, and when its paths will have drained.
@@ -84,7 +84,7 @@ class Packet(Struct):
     #: The fragment's number; negative if it carries none.
     number: int
     #: The size of the payload with its zeros, if they were left out; else 0.
-    plain_bytes: int
+    unpacked_bytes: int
     ack: int
     #: Bytes that the sender has given to this path, up to and with this packet.
     offset: int
@@ -92,12 +92,12 @@ class Packet(Struct):
     #: Fragments of the opposite direction that have been delivered.
     delivered: int
     #: `offset` of the last packet that came the other way on this path, and when it came.
-    landed: int
-    landed_at: int
+    acked_bytes: int
+    acked_arrival: int
     #: `offset` of the last such packet whose payload was fetched.
-    fetched: int
+    acked_fetch: int
     #: The least time that a packet has taken the other way, plus the clocks' difference.
-    skew: int
+    base_delay: int
     #: How many payloads it has lost. A rise tells the sender to give the path up.
     losses: int
     #: Running totals of bytes that came the other way, and of the time the path took for them.
@@ -108,29 +108,29 @@ class Packet(Struct):
 FRAGMENT_HEAD_BYTES = Packet.SIZE + HEADER_BYTES
 
 
-class Forecast(Struct):
+class BandwidthEstimate(Struct):
     """What the sender knows of a path's speed and queue."""
 
     rate: float  # bytes a nanosecond
     #: When the path will have delivered all that it was given.
-    free_at: int
+    drained_at: int
     #: Fading sums, whose ratio is the rate.
     recent_bytes: float
     recent_ns: float
     timed_bytes: int
     timed_ns: int
-    last_timed_send: int
+    last_bulk_send: int
     #: Paths of one lane differ in this by as much as in latency.
-    skew: int
+    base_delay: int
 
 
-class Stopwatch(Struct):
+class ArrivalTiming(Struct):
     """The receiver's timing of a path."""
 
     #: The least arrival time minus sending time: the clocks' difference plus the path's latency.
-    skew: int
+    base_delay: int
     last_arrival: int
-    last_timed_arrival: int
+    last_bulk_arrival: int
     timed_bytes: int
     timed_ns: int
 
@@ -142,18 +142,18 @@ class Path(Struct):
     #: It is used only while no other path is up.
     standby: int
     up: Atomic
-    sent: int
-    landed: int
+    sent_bytes: int
+    acked_bytes: int
     #: Like `landed` and `received`, but of packets whose payload was fetched.
-    fetched: int
-    received_by_fetch: int
+    acked_fetch: int
+    fetched_bytes: int
     #: `sent` as of the last packet whose acknowledgement is awaited.
-    awaited: int
-    forecast: Inline[Forecast]
-    received: int
+    ack_requested: int
+    estimate: Inline[BandwidthEstimate]
+    received_bytes: int
     losses: int
     their_losses: int
-    stopwatch: Inline[Stopwatch]
+    timing: Inline[ArrivalTiming]
     #: When what has come in must be acknowledged; 0 if nothing is owed.
     ack_at: int
     #: The peer has probed it, perhaps because our answers are lost. So the next asks for one too.
@@ -163,8 +163,8 @@ class Path(Struct):
     #: Since when packets have been out with no word of them.
     silent_since: int
     #: How often the peer has been heard from in that time, and when that was last counted.
-    strikes: int
-    struck_at: int
+    missed_acks: int
+    missed_at: int
     broken: int
     connected_at: int
     next_probe_at: int
@@ -172,7 +172,7 @@ class Path(Struct):
     failures: Atomic
     failed_at: int
     #: After a failure it rests this long, however well it answers.
-    rest: int
+    hold_down: int
 
 
 class Fragment(Struct):
@@ -180,14 +180,14 @@ class Fragment(Struct):
 
     payload: int
     nbytes: int
-    plain_bytes: int
+    unpacked_bytes: int
     copied: int
     on_device: int
     #: The path that it was last given to; -1 if that has failed.
     path: int
     #: The path's `sent` just after, and whether the rail borrowed the payload or has it fetched.
-    sent_until: int
-    borrowed: int
+    end_offset: int
+    by_reference: int
     fetched: int
     resent: int
 
@@ -211,32 +211,32 @@ class StripedLane(Lane):
     largest_fragment: int
     paths_up: int  # not counting one on standby
     #: WINDOW_FRAGMENTS of FRAGMENT_BYTES each, by number.
-    outgoing: int
+    send_window: int
     sent: int
     acknowledged: int
     undelivered_bytes: int
     #: Some fragments have lost their path.
-    has_orphans: int
+    needs_resend: int
     #: When the peer last answered on any path; and when it was last found, by other means, to be
     #: running although no path had answered for long.
     heard_at: Atomic
-    vouched_at: Atomic
+    confirmed_alive_at: Atomic
     first_heard_at: int
     #: Since when it has wanted an answer and had none on any path; else 0.
-    unanswered_since: Atomic
-    next_query_at: int
+    silent_since: Atomic
+    next_keepalive_at: int
     #: The latest moment that the peer's acknowledgements speak of.
-    word_at: int
+    acked_arrival: int
     next_hedge_at: int
     #: Fragments that came before their turn, by number.
-    early: Array[int]
-    early_count: int
+    reorder_buffer: Array[int]
+    buffered: int
     delivered: int
     #: The peer is waiting to hear that this many have been delivered.
-    awaited: int
+    ack_requested: int
     #: Whether it is on the network's list of lanes that need tending.
-    listed: int
-    next_listed: "StripedLane"
+    is_active: int
+    next_active: "StripedLane"
     next_new: "StripedLane"
 
 
@@ -249,15 +249,15 @@ class Network(Transport):
     #: By rank; null until the first operation with that peer.
     lanes: Array[int]
     #: By rank: whether it has sent a packet while there was no lane to it. The eventfd rings then.
-    callers: Array[int]
-    callers_doorbell: int
+    connecting: Array[int]
+    connection_doorbell: int
     #: Lanes that were added and are not yet listed.
     new_lanes: Atomic
-    listed: StripedLane
+    active: StripedLane
     next_timer: int
     #: Since when every poll has brought packets, and whether that has been too long not to tend.
     busy_since: int
-    overdue: int
+    timers_overdue: int
     #: When a fragment that a limit has held back may go; 0 if there is none.
     resume_at: int
     #: By rank: whether a path of the lane is down, or its peer is overdue.

@@ -7,13 +7,17 @@ from bpcm_transport.network.layout import Network, Path, Rail
 #: A rank that has sent less than its limit may catch up by this much.
 BURST = 20 * MILLISECOND
 #: Small messages, which others wait for, may borrow this much.
-LOAN = 100 * MILLISECOND
+SMALL_MESSAGE_ALLOWANCE = 100 * MILLISECOND
 
 
 @compiled
-def pause_of(rail: Rail, in_bulk: bool, time: int) -> int:
+def pacing_delay(rail: Rail, is_bulk: bool, time: int) -> int:
     """How long a fragment must wait."""
-    return max(rail.paced_until - time - (0 if in_bulk else LOAN), 0) if rail.limit else 0
+    return (
+        max(rail.paced_until - time - (0 if is_bulk else SMALL_MESSAGE_ALLOWANCE), 0)
+        if rail.limit
+        else 0
+    )
 
 
 @compiled
@@ -29,6 +33,6 @@ def charge(path: Path, nbytes: int, time: int) -> None:
     if limit:
         rail.paced_until = max(rail.paced_until, time - BURST) + int(nbytes / limit)
         rail.paced_bytes += nbytes if rail.paced_until > time - BURST // 2 else 0
-    drained_at = path.forecast.free_at
+    drained_at = path.estimate.drained_at
     rail.busy_ns += max(drained_at - max(rail.busy_until, time), 0)
     rail.busy_until = max(rail.busy_until, drained_at)

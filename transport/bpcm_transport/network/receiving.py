@@ -5,8 +5,7 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now, ring
-from bpcm_transport.network.failover import note_answer
-from bpcm_transport.network.forecast import note_arrival, note_landing
+from bpcm_transport.network.failover import note_round_trip
 from bpcm_transport.network.layout import (
     FRAGMENT_HEAD_BYTES,
     LOST,
@@ -19,7 +18,8 @@ from bpcm_transport.network.layout import (
     Path,
     StripedLane,
 )
-from bpcm_transport.network.sending import PROBE, list_for_tending, release
+from bpcm_transport.network.scheduler import note_ack, note_arrival
+from bpcm_transport.network.sending import PROBE, activate, release
 from bpcm_transport.network.zeros import unpack
 
 #: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
@@ -34,43 +34,43 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     if not 0 <= packet.source < network.size:
         return 0
     lane = view(StripedLane, network.lanes[packet.source])
-    if not lane and not network.callers[packet.source]:
+    if not lane and not network.connecting[packet.source]:
         # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
-        network.callers[packet.source] = True
-        ring(network.callers_doorbell)
+        network.connecting[packet.source] = True
+        ring(network.connection_doorbell)
     if not lane or nbytes == UNCONNECTED or not 0 <= packet.path < lane.path_count:
         return 0
 
     path, time = lane.paths[packet.path], now()
-    list_for_tending(lane)
+    activate(lane)
     if nbytes == LOST:
         _report_loss(network, path, time)
         return 0
     if packet.losses > path.their_losses:
         path.their_losses, path.broken = packet.losses, True
-    note_arrival(path.stopwatch, packet, nbytes, time)
-    path.received = max(path.received, packet.offset)
+    note_arrival(path.timing, packet, nbytes, time)
+    path.received_bytes = max(path.received_bytes, packet.offset)
     if loan:
-        path.received_by_fetch = max(path.received_by_fetch, packet.offset)
-    path.fetched = max(path.fetched, packet.fetched)
-    if path.landed < packet.landed <= path.sent:
-        note_landing(path, packet)
-        note_answer(lane, path, time)
-        lane.word_at = max(lane.word_at, packet.landed_at)
+        path.fetched_bytes = max(path.fetched_bytes, packet.offset)
+    path.acked_fetch = max(path.acked_fetch, packet.acked_fetch)
+    if path.acked_bytes < packet.acked_bytes <= path.sent_bytes:
+        note_ack(path, packet)
+        note_round_trip(lane, path, time)
+        lane.acked_arrival = max(lane.acked_arrival, packet.acked_arrival)
     lane.acknowledged = max(lane.acknowledged, min(packet.delivered, lane.sent))
     release(lane)
-    if packet.ack != Ack.LATER:
+    if packet.ack != Ack.DELAYED:
         path.ack_at = time
         path.probed |= packet.number == PROBE
-    if packet.ack == Ack.AWAITED:
-        lane.awaited = max(lane.awaited, packet.number + 1)
-    network.must_poll |= packet.ack == Ack.AWAITED or lane.delivered < lane.awaited
+    if packet.ack == Ack.IMMEDIATE:
+        lane.ack_requested = max(lane.ack_requested, packet.number + 1)
+    network.must_poll |= packet.ack == Ack.IMMEDIATE or lane.delivered < lane.ack_requested
     if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= path.rail.largest_fragment:
-        _owe_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
-        if packet.plain_bytes:
-            if not unpack(network.unpacked, packet.plain_bytes, payload, nbytes):
+        _schedule_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
+        if packet.unpacked_bytes:
+            if not unpack(network.unpacked, packet.unpacked_bytes, payload, nbytes):
                 return 0
-            payload, nbytes, loan = network.unpacked, packet.plain_bytes, 0
+            payload, nbytes, loan = network.unpacked, packet.unpacked_bytes, 0
         header = head + size_of(Packet)
         if not _take(lane, packet.number, header, payload, nbytes, view(Loan, loan)):
             _report_loss(network, path, time)
@@ -89,12 +89,12 @@ def _take(
 ) -> bool:
     """Deliver a fragment, keep it, or drop it as a duplicate. False if there is no memory."""
     place = number % WINDOW_FRAGMENTS
-    if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.early[place]:
+    if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.reorder_buffer[place]:
         return True
     in_turn = number == lane.delivered
     if in_turn and invoke(lane.deliver, lane.receiver, header, payload, nbytes, loan.address):
         lane.delivered += 1
-        deliver_early(lane)
+        deliver_buffered(lane)
         return True
     early = view(Early, malloc(size_of(Early) + HEADER_BYTES + (0 if loan else nbytes)))
     if not early:
@@ -102,49 +102,49 @@ def _take(
     move_bytes(early.address + size_of(Early), header, HEADER_BYTES)
     early.nbytes, early.loan = nbytes, loan
     early.payload = keep(early.address + size_of(Early) + HEADER_BYTES, payload, nbytes, loan)
-    lane.early[place] = early.address
-    lane.early_count += 1
+    lane.reorder_buffer[place] = early.address
+    lane.buffered += 1
     return True
 
 
 @compiled
-def deliver_early(lane: StripedLane) -> bool:
+def deliver_buffered(lane: StripedLane) -> bool:
     """Deliver the kept fragments whose turn has come."""
     before = lane.delivered
-    while lane.early[lane.delivered % WINDOW_FRAGMENTS]:
-        early = view(Early, lane.early[lane.delivered % WINDOW_FRAGMENTS])
+    while lane.reorder_buffer[lane.delivered % WINDOW_FRAGMENTS]:
+        early = view(Early, lane.reorder_buffer[lane.delivered % WINDOW_FRAGMENTS])
         header, loan = early.address + size_of(Early), early.loan
         if not invoke(
             lane.deliver, lane.receiver, header, early.payload, early.nbytes, loan.address
         ):
             break
-        _forget(lane, lane.delivered % WINDOW_FRAGMENTS)
+        _free_buffered(lane, lane.delivered % WINDOW_FRAGMENTS)
         lane.delivered += 1
     if lane.delivered == before:
         return False
     # Their senders have heard that they landed, but not yet that they were delivered.
     for index in range(lane.path_count):
         if lane.paths[index].up:
-            _owe_ack(lane.paths[index], 1)
+            _schedule_ack(lane.paths[index], 1)
             break
     return True
 
 
 @compiled
-def drop_early(lane: StripedLane) -> None:
+def drop_buffered(lane: StripedLane) -> None:
     for place in range(WINDOW_FRAGMENTS):
-        if lane.early[place]:
-            _forget(lane, place)
+        if lane.reorder_buffer[place]:
+            _free_buffered(lane, place)
 
 
 @compiled
-def _forget(lane: StripedLane, place: int) -> None:
-    give_back(view(Early, lane.early[place]).loan)
-    free(lane.early[place])
-    lane.early[place] = 0
-    lane.early_count -= 1
+def _free_buffered(lane: StripedLane, place: int) -> None:
+    give_back(view(Early, lane.reorder_buffer[place]).loan)
+    free(lane.reorder_buffer[place])
+    lane.reorder_buffer[place] = 0
+    lane.buffered -= 1
 
 
 @compiled
-def _owe_ack(path: Path, due: int) -> None:
+def _schedule_ack(path: Path, due: int) -> None:
     path.ack_at = min(path.ack_at, due) if path.ack_at else due

@@ -5,16 +5,6 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now
-from bpcm_transport.network.forecast import (
-    QUEUE,
-    SMALLEST_FRAGMENT,
-    TIMED_FROM,
-    forget_some,
-    fragment_bytes,
-    is_full,
-    note_sent,
-    quickest_path,
-)
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
     FRAGMENT_HEAD_BYTES,
@@ -28,16 +18,27 @@ from bpcm_transport.network.layout import (
     Sent,
     StripedLane,
 )
-from bpcm_transport.network.pacing import charge, pause_of, resume_by
-from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
+from bpcm_transport.network.pacing import charge, pacing_delay, resume_by
+from bpcm_transport.network.scheduler import (
+    BULK_BYTES,
+    QUEUE_TIME,
+    SMALLEST_FRAGMENT,
+    discount_history,
+    fastest_path,
+    fragment_bytes,
+    in_flight,
+    is_full,
+    note_sent,
+)
+from bpcm_transport.network.zeros import LARGEST_BITMAP, is_worth_packing, pack
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
 #: The same for a hurried one, on a rail that needs no registered memory.
-HURRIED_COPY_UP_TO = 64 * 1024
+LATENCY_COPY_UP_TO = 64 * 1024
 #: Nothing signals that memory has become free, so a send that found none is tried again after this.
 MEMORY_RETRY = MILLISECOND
-UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
+IDLE_PATH_AFTER, CONNECT_GRACE = 50 * MILLISECOND, 500 * MILLISECOND
 #: In place of a fragment's number. A probe is an acknowledgement on a path that is down.
 ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 
@@ -47,32 +48,32 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     if lane.sent - lane.released >= WINDOW_FRAGMENTS or lane.undelivered_bytes >= WINDOW_BYTES:
         return FULL
     time = now()
-    index = quickest_path(lane, nbytes, time)
+    index = fastest_path(lane, nbytes, time)
     if index < 0:
         return FULL
-    pause = pause_of(lane.paths[index].rail, nbytes >= TIMED_FROM, time)
+    pause = pacing_delay(lane.paths[index].rail, nbytes >= BULK_BYTES, time)
     if lane.paths[index].rail.bit & lane.shunned_rails:  # the others may just not be up yet
-        pause = max(pause, lane.first_heard_at + CONNECTING - time)
+        pause = max(pause, lane.first_heard_at + CONNECT_GRACE - time)
     if pause:
         resume_by(lane.network, time + pause)
         return FULL
-    if nbytes >= TIMED_FROM and is_full(lane.paths[index], time):
+    if nbytes >= BULK_BYTES and is_full(lane.paths[index], time):
         return FULL
     fragment = fragment_at(lane, lane.sent)
     move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
     if not _fill(lane, lane.paths[index], fragment, payload, nbytes):
         resume_by(lane.network, time + MEMORY_RETRY)
         return FULL
-    in_bulk, nbytes = nbytes >= TIMED_FROM, fragment.plain_bytes or fragment.nbytes
+    is_bulk, nbytes = nbytes >= BULK_BYTES, fragment.unpacked_bytes or fragment.nbytes
     lane.sent += 1
     lane.undelivered_bytes += nbytes
     lane.ticket = 0 if fragment.copied else lane.sent
-    ack = Ack.AWAITED if lane.ticket else Ack.WHEN_IDLE if in_bulk else Ack.LATER
+    ack = Ack.IMMEDIATE if lane.ticket else Ack.WHEN_IDLE if is_bulk else Ack.DELAYED
     transmit(lane, index, lane.sent - 1, ack, time)
     charge(lane.paths[index], fragment.nbytes, time)
     other = lane.sent % lane.path_count
     if other != index:
-        _measure_if_unused(lane, other, in_bulk, time)
+        _measure_if_idle(lane, other, is_bulk, time)
     return nbytes
 
 
@@ -83,18 +84,20 @@ def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbyte
     A larger one goes as it is when there is no memory to pack or copy it.
     """
     room = fragment_bytes(lane, path, nbytes)
-    fragment.payload, fragment.nbytes, fragment.plain_bytes = payload, room, 0
+    fragment.payload, fragment.nbytes, fragment.unpacked_bytes = payload, room, 0
     fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
     nbytes = min(nbytes, LARGEST_FRAGMENT)
     if lane.from_device:
         return True
-    if nbytes > COPY_UP_TO and lane.network.skips_zeros and pays(lane, payload, nbytes):
-        room = min(room, LARGEST_FRAGMENT - LARGEST_MAP)
-        packed = malloc(room + LARGEST_MAP)
+    if nbytes > COPY_UP_TO and lane.network.skips_zeros and is_worth_packing(lane, payload, nbytes):
+        room = min(room, LARGEST_FRAGMENT - LARGEST_BITMAP)
+        packed = malloc(room + LARGEST_BITMAP)
         if packed:
             fragment.payload, fragment.copied = packed, True
-            fragment.nbytes, fragment.plain_bytes = pack(packed, room, payload, nbytes)
-    elif room <= COPY_UP_TO or (lane.hurried and path.rail.copies and nbytes <= HURRIED_COPY_UP_TO):
+            fragment.nbytes, fragment.unpacked_bytes = pack(packed, room, payload, nbytes)
+    elif room <= COPY_UP_TO or (
+        lane.hurried and path.rail.kernel_copies and nbytes <= LATENCY_COPY_UP_TO
+    ):
         copy = malloc(room)
         if not copy:
             return nbytes > COPY_UP_TO
@@ -104,17 +107,17 @@ def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbyte
 
 
 @compiled
-def _measure_if_unused(lane: StripedLane, index: int, in_bulk: bool, time: int) -> None:
+def _measure_if_idle(lane: StripedLane, index: int, is_bulk: bool, time: int) -> None:
     """A path that is too slow to be chosen would otherwise never be seen to recover."""
     path = lane.paths[index]
-    if not path.up or path.standby or path.rail.bit & lane.shunned_rails or path.sent > path.landed:
+    if not path.up or path.standby or path.rail.bit & lane.shunned_rails or in_flight(path):
         return
-    too_slow = SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
-    if in_bulk and too_slow and time - path.forecast.last_timed_send > UNUSED:
-        forget_some(path)
-        transmit(lane, index, PADDING, Ack.AWAITED, time)
-    elif time - path.silent_since > UNUSED:
-        transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
+    too_slow = SMALLEST_FRAGMENT / path.estimate.rate > QUEUE_TIME / 2
+    if is_bulk and too_slow and time - path.estimate.last_bulk_send > IDLE_PATH_AFTER:
+        discount_history(path)
+        transmit(lane, index, PADDING, Ack.IMMEDIATE, time)
+    elif time - path.silent_since > IDLE_PATH_AFTER:
+        transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
 
 
 @compiled
@@ -129,20 +132,20 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
         path.payload_bytes_sent += nbytes
     elif number == PADDING:
         nbytes = SMALLEST_FRAGMENT
-    if number >= 0 or ack != Ack.LATER:
+    if number >= 0 or ack != Ack.DELAYED:
         note_sent(path, head_bytes + nbytes, time)
-    if ack == Ack.AWAITED:
-        path.awaited = path.sent
+    if ack == Ack.IMMEDIATE:
+        path.ack_requested = path.sent_bytes
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
     packet.number, packet.ack = number, ack
-    packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
-    packet.offset, packet.sent_at = path.sent, time
-    packet.delivered, packet.landed = lane.delivered, path.received
-    packet.fetched = path.received_by_fetch
-    watch = path.stopwatch
-    packet.losses, packet.skew = path.losses, watch.skew
-    packet.landed_at = watch.last_arrival - watch.skew
-    packet.timed_bytes, packet.timed_ns = watch.timed_bytes, watch.timed_ns
+    packet.unpacked_bytes = fragment.unpacked_bytes if number >= 0 else 0
+    packet.offset, packet.sent_at = path.sent_bytes, time
+    packet.delivered, packet.acked_bytes = lane.delivered, path.received_bytes
+    packet.acked_fetch = path.fetched_bytes
+    timing = path.timing
+    packet.losses, packet.base_delay = path.losses, timing.base_delay
+    packet.acked_arrival = timing.last_arrival - timing.base_delay
+    packet.timed_bytes, packet.timed_ns = timing.timed_bytes, timing.timed_ns
     path.ack_at = 0
 
     rail, outcome = path.rail, Sent.BROKEN.value
@@ -154,23 +157,23 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
         )
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
-        fragment.path, fragment.sent_until = index, path.sent
+        fragment.path, fragment.end_offset = index, path.sent_bytes
         fragment.fetched = outcome == Sent.FETCHED
-        fragment.borrowed = fragment.fetched or outcome == Sent.BORROWED
-    list_for_tending(lane)
+        fragment.by_reference = fragment.fetched or outcome == Sent.BY_REFERENCE
+    activate(lane)
 
 
 @compiled
-def resend_orphans(lane: StripedLane, time: int) -> None:
+def resend_unassigned(lane: StripedLane, time: int) -> None:
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path < 0:
-            index = quickest_path(lane, fragment.nbytes, time)
+            index = fastest_path(lane, fragment.nbytes, time)
             if index < 0:
                 return
             fragment.resent = True
-            transmit(lane, index, number, Ack.AWAITED, time)
-    lane.has_orphans = False
+            transmit(lane, index, number, Ack.IMMEDIATE, time)
+    lane.needs_resend = False
 
 
 @compiled
@@ -178,25 +181,25 @@ def release(lane: StripedLane) -> None:
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
         # A second copy may still be waiting to be read, though the first has got through.
-        if fragment.path >= 0 and fragment.borrowed:
+        if fragment.path >= 0 and fragment.by_reference:
             path = lane.paths[fragment.path]
-            read_until = path.fetched if fragment.fetched else path.landed
-            if (fragment.resent or path.rail.sends_again) and read_until < fragment.sent_until:
+            read_until = path.acked_fetch if fragment.fetched else path.acked_bytes
+            if (fragment.resent or path.rail.retransmits) and read_until < fragment.end_offset:
                 return
         if fragment.copied:
             free(fragment.payload)
-        lane.undelivered_bytes -= fragment.plain_bytes or fragment.nbytes
+        lane.undelivered_bytes -= fragment.unpacked_bytes or fragment.nbytes
         lane.released += 1
 
 
 @compiled
-def list_for_tending(lane: StripedLane) -> None:
-    if not lane.listed:
-        lane.listed, lane.next_listed = True, lane.network.listed
-        lane.network.listed = lane
+def activate(lane: StripedLane) -> None:
+    if not lane.is_active:
+        lane.is_active, lane.next_active = True, lane.network.active
+        lane.network.active = lane
         lane.network.next_timer = 0
 
 
 @compiled
 def fragment_at(lane: StripedLane, number: int) -> Fragment:
-    return view(Fragment, lane.outgoing + number % WINDOW_FRAGMENTS * FRAGMENT_BYTES)
+    return view(Fragment, lane.send_window + number % WINDOW_FRAGMENTS * FRAGMENT_BYTES)

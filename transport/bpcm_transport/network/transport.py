@@ -11,7 +11,7 @@ from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.native.system import MILLISECOND
-from bpcm_transport.network import forecast, receiving, sending, tending
+from bpcm_transport.network import progress, receiving, scheduler, sending
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
     LARGEST_FRAGMENT,
@@ -47,7 +47,7 @@ class RailDriver(Protocol):
     def register(self, address: int, nbytes: int) -> None:
         """Prepare memory that will be used again and again."""
 
-    def land_on_device(self, address: int, nbytes: int) -> None:
+    def receive_into_device(self, address: int, nbytes: int) -> None:
         """Payloads from a peer's GPU are to land in this GPU memory."""
 
     def close(self) -> None: ...
@@ -76,34 +76,34 @@ class PathReport(NamedTuple):
     bytes_per_second: float | None
 
 
-class Striping:
+class NetworkTransport:
     def __init__(self, job: int, rank: int, size: int, skips_zeros: bool) -> None:
         self.rails: dict[str, RailDriver] = {}
         self.lanes: dict[int, StripedLane] = {}
         self.routes: dict[int, list[Route]] = {}
         self._memory: list[object] = []
         self._troubled = np.zeros(size, np.int64)
-        self._callers = np.zeros(size, np.int64)
+        self._connecting = np.zeros(size, np.int64)
         self._events = select.epoll()
         self.state = Network.new(
-            poll=callback(tending.poll),
-            arm=callback(tending.arm),
-            abort=callback(tending.abort),
+            poll=callback(progress.poll),
+            arm=callback(progress.arm),
+            abort=callback(progress.abort),
             descriptor=self._events.fileno(),
             job=job,
             rank=rank,
             size=size,
             rails=Array.new(int, MOST_RAILS),
             lanes=Array.new(int, size),
-            callers=Array.over(int, self._callers),
-            callers_doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
+            connecting=Array.over(int, self._connecting),
+            connection_doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
             troubled=Array.over(int, self._troubled),
-            padding=Array.new(int, forecast.SMALLEST_FRAGMENT // 8),
+            padding=Array.new(int, scheduler.SMALLEST_FRAGMENT // 8),
             skips_zeros=skips_zeros,
             unpacked=Array.new(int, LARGEST_FRAGMENT // 8),
         )
         self._send = callback(sending.send)
-        self._add_lane = entry_point(tending.add_lane)
+        self._add_lane = entry_point(progress.add_lane)
 
     def add_rail(self, name: str, driver: RailDriver) -> None:
         index, rail = len(self.rails), driver.state
@@ -119,15 +119,15 @@ class Striping:
 
     def make_lane(self, peer: int, routes: Sequence[Route]) -> StripedLane:
         """It connects once it has a receiver and is passed to `start`."""
-        outgoing = np.zeros(WINDOW_FRAGMENTS * FRAGMENT_BYTES, np.uint8)
+        send_window = np.zeros(WINDOW_FRAGMENTS * FRAGMENT_BYTES, np.uint8)
         lane = StripedLane.new(
             peer=peer,
             send=self._send,
             network=self.state.address,
             paths=Array.new(Path, len(routes) + 1),
             largest_fragment=min(rail.state.largest_fragment for rail in self.rails.values()),
-            outgoing=Array.over(int, outgoing),
-            early=Array.new(int, WINDOW_FRAGMENTS),
+            send_window=Array.over(int, send_window),
+            reorder_buffer=Array.new(int, WINDOW_FRAGMENTS),
         )
         self.lanes[peer], self.routes[peer] = lane, []
         for route in routes:
@@ -140,9 +140,9 @@ class Striping:
         self._memory.append(remote)
         path = lane.paths[lane.path_count]
         path.rail, path.remote = self.rails[route.rail].state, remote.ctypes.data
-        path.forecast.rate = (route.bytes_per_second or 0) / 1e9 or forecast.FIRST_RATE
-        path.forecast.recent_ns = forecast.FIRST_GUESS_WEIGHT
-        path.forecast.recent_bytes = path.forecast.rate * path.forecast.recent_ns
+        path.estimate.rate = (route.bytes_per_second or 0) / 1e9 or scheduler.FIRST_RATE
+        path.estimate.recent_ns = scheduler.FIRST_GUESS_WEIGHT
+        path.estimate.recent_bytes = path.estimate.rate * path.estimate.recent_ns
         path.standby = route.standby
         self.routes[peer].append(route)
         lane.path_count += 1
@@ -150,9 +150,11 @@ class Striping:
     def start(self, lane: StripedLane) -> None:
         self._add_lane(lane.address)
 
-    def callers(self) -> list[int]:
+    def connecting_peers(self) -> list[int]:
         """The peers that are trying to connect to this rank, which has no lane to them yet."""
-        return [peer for peer in np.flatnonzero(self._callers).tolist() if peer not in self.lanes]
+        return [
+            peer for peer in np.flatnonzero(self._connecting).tolist() if peer not in self.lanes
+        ]
 
     def troubled(self) -> set[int]:
         """The peers to which a path is down, or from which an answer is awaited."""
@@ -168,7 +170,7 @@ class Striping:
             lane.paths[i] for lane in list(self.lanes.values()) for i in range(lane.path_count)
         )
         return not any(
-            p.up and p.rail.sends_again and (p.ack_at or p.rail.unconfirmed) for p in paths
+            p.up and p.rail.retransmits and (p.ack_at or p.rail.unacked_packets) for p in paths
         )
 
     def has_hung_up(self, peer: int) -> bool:
@@ -185,7 +187,9 @@ class Striping:
                 _is_dead(self.lanes[peer], path),
                 path.failures,
                 path.payload_bytes_sent,
-                path.forecast.rate * 1e9 if path.forecast.timed_ns > forecast.MEMORY else None,
+                path.estimate.rate * 1e9
+                if path.estimate.timed_ns > scheduler.AVERAGING_TIME
+                else None,
             )
             for peer in list(self.routes if peers is None else peers)
             for index, route in enumerate(self.routes[peer])
@@ -197,7 +201,7 @@ class Striping:
         self._events.close()
         for rail in self.rails.values():
             rail.close()
-        os.close(self.state.callers_doorbell)
+        os.close(self.state.connection_doorbell)
 
 
 def _is_dead(lane: StripedLane, path: Path) -> bool:

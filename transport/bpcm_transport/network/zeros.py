@@ -8,11 +8,11 @@ from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, move_bytes, stack_page, zero_bytes
 from bpcm_transport.native.structs import words
-from bpcm_transport.network.forecast import summed_rate
 from bpcm_transport.network.layout import LARGEST_FRAGMENT, StripedLane
+from bpcm_transport.network.scheduler import total_rate
 
 BITS = 64
-LARGEST_MAP = LARGEST_FRAGMENT // GRAIN // BITS * WORD
+LARGEST_BITMAP = LARGEST_FRAGMENT // GRAIN // BITS * WORD
 SAMPLES = 16
 #: Nanoseconds to pack and unpack a byte.
 COST = 0.15
@@ -21,14 +21,14 @@ LEAST_SAVING = 0.1
 
 
 @compiled
-def pays(lane: StripedLane, payload: int, nbytes: int) -> bool:
+def is_worth_packing(lane: StripedLane, payload: int, nbytes: int) -> bool:
     """By a few samples, which is all that dense data is charged."""
     blocks, zeros = nbytes // GRAIN, 0
     for sample in range(SAMPLES):
         # Steps of the golden ratio fall in with no row length.
         block = (sample * 40503 & 0xFFFF) * blocks >> 16
         zeros += _is_zero(payload + block * GRAIN)
-    return zeros / SAMPLES > max(COST * summed_rate(lane), LEAST_SAVING)
+    return zeros / SAMPLES > max(COST * total_rate(lane), LEAST_SAVING)
 
 
 @compiled
@@ -36,30 +36,30 @@ def pack(packed: int, room: int, payload: int, nbytes: int) -> tuple[int, int]:
     """Until `room` is used; there must be LARGEST_MAP more. Gives the bytes written and read."""
     present, written, block = stack_page(), 0, 0
     bits = words(present)
-    zero_bytes(present, LARGEST_MAP)
+    zero_bytes(present, LARGEST_BITMAP)
     while block < nbytes // GRAIN and written + GRAIN <= room:
         if not _is_zero(payload + block * GRAIN):
             move_bytes(packed + written, payload + block * GRAIN, GRAIN)
             bits[block // BITS] |= 1 << block % BITS
             written += GRAIN
         block += 1
-    move_bytes(packed + written, present, _map_bytes(block))
-    return written + _map_bytes(block), block * GRAIN
+    move_bytes(packed + written, present, _bitmap_bytes(block))
+    return written + _bitmap_bytes(block), block * GRAIN
 
 
 @compiled
-def unpack(plain: int, plain_bytes: int, packed: int, nbytes: int) -> bool:
+def unpack(unpacked: int, unpacked_bytes: int, packed: int, nbytes: int) -> bool:
     """False if the sizes do not fit together."""
-    blocks, read, present = plain_bytes // GRAIN, 0, stack_page()
-    end = nbytes - _map_bytes(blocks)
-    if not 0 < plain_bytes <= LARGEST_FRAGMENT or plain_bytes % GRAIN or end < 0:
+    blocks, read, present = unpacked_bytes // GRAIN, 0, stack_page()
+    end = nbytes - _bitmap_bytes(blocks)
+    if not 0 < unpacked_bytes <= LARGEST_FRAGMENT or unpacked_bytes % GRAIN or end < 0:
         return False
     move_bytes(present, packed + end, nbytes - end)
     for block in range(blocks):
         if not words(present)[block // BITS] >> block % BITS & 1:
-            zero_bytes(plain + block * GRAIN, GRAIN)
+            zero_bytes(unpacked + block * GRAIN, GRAIN)
         elif read + GRAIN <= end:
-            move_bytes(plain + block * GRAIN, packed + read, GRAIN)
+            move_bytes(unpacked + block * GRAIN, packed + read, GRAIN)
             read += GRAIN
         else:
             return False
@@ -75,5 +75,5 @@ def _is_zero(block: int) -> bool:
 
 
 @compiled
-def _map_bytes(blocks: int) -> int:
+def _bitmap_bytes(blocks: int) -> int:
     return (blocks + BITS - 1) // BITS * WORD

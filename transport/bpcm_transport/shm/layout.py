@@ -19,12 +19,12 @@ class Status(Struct):
     """The first page of an outbox."""
 
     #: Odd while the owner sleeps or is about to; it changes with every sleep.
-    naps: Atomic
+    sleep_count: Atomic
     #: The owner has failed, so its program may be changing arrays that messages point to.
     aborted: Atomic
 
 
-class Receipts(Struct):
+class ReadCursor(Struct):
     """How far the owner of this ring has read the peer's."""
 
     slots: Atomic
@@ -34,10 +34,10 @@ class Receipts(Struct):
 class Slot(Struct):
     """One message. The header follows, and after it a payload that fits."""
 
-    stamp: Atomic  # 1 + the message's number; written last
+    sequence: Atomic  # 1 + the message's number; written last
     nbytes: int
     #: From 0 up, a position in the stream of the data area; below 0, ~offset in the arena.
-    place: int
+    position: int
 
 
 INLINE_OFFSET = Slot.SIZE + HEADER_BYTES
@@ -56,9 +56,9 @@ class ShmLane(Lane):
     #: With `released`, the peer's `Receipts` as last read.
     released_data: int
     #: The lane was full or has lent a payload, so the peer's `Receipts` are of interest.
-    watching: int
-    last_lent: int
-    last_nap_ended: int
+    awaits_release: int
+    last_ticket: int
+    last_wakeup: int
     refused: int
 
 

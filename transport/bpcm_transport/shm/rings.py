@@ -16,68 +16,70 @@ from bpcm_transport.shm.layout import (
     PAGE,
     SLOT_BYTES,
     SLOTS,
-    Receipts,
+    ReadCursor,
     ShmLane,
     ShmTransport,
     Slot,
 )
 
 #: Below this, copying is quicker than waiting to have the payload back.
-LEND_FROM = 4096
+BY_REFERENCE_FROM = 4096
 LARGEST_COPY = DATA_BYTES // 4
 
 
 def send(address: int, header: int, payload: int, nbytes: int) -> int:
     lane = view(ShmLane, address)
     offset = payload - lane.our_arena
-    lend = nbytes >= LEND_FROM and 0 <= offset <= lane.our_arena_bytes - nbytes
+    by_reference = nbytes >= BY_REFERENCE_FROM and 0 <= offset <= lane.our_arena_bytes - nbytes
     start = end = lane.sent_data
-    if not lend and nbytes > INLINE_BYTES:
+    if not by_reference and nbytes > INLINE_BYTES:
         nbytes = min(nbytes, LARGEST_COPY)
         if start % DATA_BYTES + nbytes > DATA_BYTES:
             start += -start % DATA_BYTES
         end = start + nbytes + -nbytes % GRAIN
     if not _has_room(lane, end):
-        _read_receipts(lane)
+        _update_released(lane)
         if not _has_room(lane, end):
-            lane.watching = True
+            lane.awaits_release = True
             return FULL
 
     slot = _slot(lane.our_ring, lane.sent_slots)
-    if not lend:
+    if not by_reference:
         move_bytes(_copied_payload(lane.our_ring, slot, start, nbytes), payload, nbytes)
     move_bytes(slot.address + size_of(Slot), header, HEADER_BYTES)
-    slot.nbytes, slot.place = nbytes, ~offset if lend else start
+    slot.nbytes, slot.position = nbytes, ~offset if by_reference else start
     lane.sent_slots += 1
     lane.sent_data = end
-    slot.stamp = lane.sent_slots
-    lane.ticket = lane.sent_slots if lend else 0
-    if lend:
-        lane.last_lent, lane.watching = lane.sent_slots, True
+    slot.sequence = lane.sent_slots
+    lane.ticket = lane.sent_slots if by_reference else 0
+    if by_reference:
+        lane.last_ticket, lane.awaits_release = lane.sent_slots, True
     _wake_peer(lane)
     return nbytes
 
 
 def poll(address: int, leaving: int) -> int:
     transport = view(ShmTransport, address)
-    if transport.status.naps % 2:
-        transport.status.naps += 1
+    if transport.status.sleep_count % 2:
+        transport.status.sleep_count += 1
     moved = False
     for i in range(transport.lane_count):
         lane = transport.lanes[i]
-        if lane.watching:
-            moved |= _read_receipts(lane)
+        if lane.awaits_release:
+            moved |= _update_released(lane)
         moved |= _receive_one(transport, lane)
     return moved
 
 
 def arm(address: int) -> int:
     transport = view(ShmTransport, address)
-    transport.status.naps |= 1
+    transport.status.sleep_count |= 1
     fence()
     for i in range(transport.lane_count):
         lane = transport.lanes[i]
-        if (lane.watching and _read_receipts(lane)) or (_arrived(lane) and not lane.refused):
+        if (lane.awaits_release and _update_released(lane)) or (
+            _arrived(lane) and not lane.refused
+        ):
             return 0
     return FOREVER
 
@@ -93,40 +95,40 @@ def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
     """One message at a time, so that the engine passes its result on while that is in the cache."""
     if not _arrived(lane):
         return False
-    receipts = view(Receipts, lane.our_ring)
-    slot = _slot(lane.their_ring, receipts.slots)
-    place, nbytes = slot.place, slot.nbytes
-    if place < 0:
-        payload = lane.their_arena + ~place
+    cursor = view(ReadCursor, lane.our_ring)
+    slot = _slot(lane.their_ring, cursor.slots)
+    position, nbytes = slot.position, slot.nbytes
+    if position < 0:
+        payload = lane.their_arena + ~position
     else:
-        payload = _copied_payload(lane.their_ring, slot, place, nbytes)
+        payload = _copied_payload(lane.their_ring, slot, position, nbytes)
     header = slot.address + size_of(Slot)
     lane.refused = not invoke(lane.deliver, lane.receiver, header, payload, nbytes, 0)
     if lane.refused:
         return False
-    if place < 0 and lane.their_status.aborted:
+    if position < 0 and lane.their_status.aborted:
         transport.spoiled_by = lane.peer + 1
-    if place >= 0 and nbytes > INLINE_BYTES:
-        receipts.data = place + nbytes
-    receipts.slots += 1
+    if position >= 0 and nbytes > INLINE_BYTES:
+        cursor.data = position + nbytes
+    cursor.slots += 1
     _wake_peer(lane)
     return True
 
 
 @compiled
 def _arrived(lane: ShmLane) -> bool:
-    read = view(Receipts, lane.our_ring).slots
-    return _slot(lane.their_ring, read).stamp == read + 1
+    read = view(ReadCursor, lane.our_ring).slots
+    return _slot(lane.their_ring, read).sequence == read + 1
 
 
 @compiled
-def _read_receipts(lane: ShmLane) -> bool:
-    receipts = view(Receipts, lane.their_ring)
-    slots = receipts.slots
+def _update_released(lane: ShmLane) -> bool:
+    cursor = view(ReadCursor, lane.their_ring)
+    slots = cursor.slots
     if slots == lane.released:
         return False
-    lane.released, lane.released_data = slots, receipts.data
-    lane.watching = slots < lane.last_lent
+    lane.released, lane.released_data = slots, cursor.data
+    lane.awaits_release = slots < lane.last_ticket
     return True
 
 
@@ -138,9 +140,9 @@ def _has_room(lane: ShmLane, data_end: int) -> bool:
 @compiled
 def _wake_peer(lane: ShmLane) -> None:
     fence()
-    nap = lane.their_status.naps
-    if nap % 2 and nap != lane.last_nap_ended:
-        lane.last_nap_ended = nap
+    sleep_count = lane.their_status.sleep_count
+    if sleep_count % 2 and sleep_count != lane.last_wakeup:
+        lane.last_wakeup = sleep_count
         ring(lane.their_doorbell)
 
 
@@ -150,7 +152,7 @@ def _slot(ring_address: int, number: int) -> Slot:
 
 
 @compiled
-def _copied_payload(ring_address: int, slot: Slot, place: int, nbytes: int) -> int:
+def _copied_payload(ring_address: int, slot: Slot, position: int, nbytes: int) -> int:
     if nbytes <= INLINE_BYTES:
         return slot.address + INLINE_OFFSET
-    return ring_address + PAGE + SLOTS * SLOT_BYTES + place % DATA_BYTES
+    return ring_address + PAGE + SLOTS * SLOT_BYTES + position % DATA_BYTES

@@ -52,31 +52,31 @@ _ERR_HANDLING_MODE_PEER = 1
 _ERR_BUSY = -15
 
 
-class Landing(Loan):
+class ReceiveBuffer(Loan):
     """A buffer for one fetched payload. The packet's head follows."""
 
-    next: "Landing"
+    next: "ReceiveBuffer"
     rail: "UcxRail"
-    buffer: int
+    start: int
     nbytes: int
     head_bytes: int
 
 
-LANDING_BYTES = Landing.SIZE + FRAGMENT_HEAD_BYTES
+BUFFER_STRUCT_BYTES = ReceiveBuffer.SIZE + FRAGMENT_HEAD_BYTES
 
 
 class UcxRail(Rail):
     worker: int
     #: The worker that endpoints belong to. `borrowing` counts its unfinished requests.
-    sender: int
+    send_worker: int
     on_sent: int
     on_error: int
     on_fetched: int
     #: Payloads of this size and more are fetched.
     fetch_from: int
     #: This list grows as far as the lanes' windows make it.
-    host_landings: Landing
-    device_landings: Atomic
+    host_buffers: ReceiveBuffer
+    device_buffers: Atomic
 
 
 class RequestParams(Struct):
@@ -109,7 +109,7 @@ def connect(address: int, remote: int) -> int:
     params.error_mode, params.error_callback = _ERR_HANDLING_MODE_PEER, rail.on_error
     params.error_argument = address
     endpoint = words(stack_words())
-    return 0 if _ep_create(rail.sender, params.address, endpoint.address) else endpoint[0]
+    return 0 if _ep_create(rail.send_worker, params.address, endpoint.address) else endpoint[0]
 
 
 def disconnect(address: int, endpoint: int) -> int:
@@ -136,35 +136,35 @@ def send(
     )
     message_id = FROM_DEVICE if on_device else FROM_HOST
     sent = _outcome(rail, _am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
-    return Sent.FETCHED.value if fetched and sent == Sent.BORROWED else sent
+    return Sent.FETCHED.value if fetched and sent == Sent.BY_REFERENCE else sent
 
 
 def poll(address: int) -> int:
     rail = view(UcxRail, address)
     events = _worker_progress(rail.worker)
-    if rail.borrowing and rail.sender != rail.worker:
-        events += _worker_progress(rail.sender)
+    if rail.pending_requests and rail.send_worker != rail.worker:
+        events += _worker_progress(rail.send_worker)
     return events
 
 
 def arm(address: int) -> int:
     rail = view(UcxRail, address)
-    if rail.sender != rail.worker and (
-        _worker_progress(rail.sender) or _worker_arm(rail.sender) == _ERR_BUSY
+    if rail.send_worker != rail.worker and (
+        _worker_progress(rail.send_worker) or _worker_arm(rail.send_worker) == _ERR_BUSY
     ):
         return 0
     return 0 if _worker_arm(rail.worker) == _ERR_BUSY else FOREVER
 
 
 def on_sent(request: int, status: int, address: int) -> int:
-    view(UcxRail, address).borrowing -= 1
+    view(UcxRail, address).pending_requests -= 1
     _request_free(request)
     return 0
 
 
 def on_host_message(rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int) -> int:
     if words(how)[0] & _RECEIVED_RENDEZVOUS:
-        _fetch(view(UcxRail, rail), view(Landing, 0), head, head_bytes, data, nbytes)
+        _fetch(view(UcxRail, rail), view(ReceiveBuffer, 0), head, head_bytes, data, nbytes)
     else:
         invoke(view(Rail, rail).arrive, view(Rail, rail).network, head, head_bytes, data, nbytes, 0)
     return 0
@@ -174,36 +174,36 @@ def on_device_message(
     rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int
 ) -> int:
     if words(how)[0] & _RECEIVED_RENDEZVOUS:
-        landing = _first_free(view(Landing, view(UcxRail, rail).device_landings))
-        _fetch(view(UcxRail, rail), landing, head, head_bytes, data, nbytes)
+        buffer = _first_free(view(ReceiveBuffer, view(UcxRail, rail).device_buffers))
+        _fetch(view(UcxRail, rail), buffer, head, head_bytes, data, nbytes)
     return 0
 
 
 def on_fetched(request: int, status: int, nbytes: int, address: int) -> int:
-    landing = view(Landing, address)
-    rail, head = landing.rail, address + size_of(Landing)
+    buffer = view(ReceiveBuffer, address)
+    rail, head = buffer.rail, address + size_of(ReceiveBuffer)
     if status & 0xFF == 0:
         invoke(
             rail.arrive,
             rail.network,
             head,
-            landing.head_bytes,
-            landing.buffer,
-            landing.nbytes,
+            buffer.head_bytes,
+            buffer.start,
+            buffer.nbytes,
             address,
         )
     else:
-        _report_loss(rail, head, landing.head_bytes)
-    landing.holders -= 1
+        _report_loss(rail, head, buffer.head_bytes)
+    buffer.holders -= 1
     _request_free(request)
     return 0
 
 
-def free_landings(address: int) -> int:
+def free_buffers(address: int) -> int:
     rail = view(UcxRail, address)
-    while rail.host_landings:
-        landing, rail.host_landings = rail.host_landings, rail.host_landings.next
-        free(landing.address)
+    while rail.host_buffers:
+        buffer, rail.host_buffers = rail.host_buffers, rail.host_buffers.next
+        free(buffer.address)
     return 0
 
 
@@ -214,24 +214,24 @@ def on_error(address: int, endpoint: int, status: int) -> int:
 
 @compiled
 def _fetch(
-    rail: UcxRail, landing: Landing, head: int, head_bytes: int, data: int, nbytes: int
+    rail: UcxRail, buffer: ReceiveBuffer, head: int, head_bytes: int, data: int, nbytes: int
 ) -> None:
     if head_bytes > FRAGMENT_HEAD_BYTES or nbytes > LARGEST_FRAGMENT:
         return
-    landing = landing or _first_free(rail.host_landings)
-    if not landing:
-        landing = view(Landing, malloc(LANDING_BYTES + GRAIN + LARGEST_FRAGMENT))
-        if not landing:  # UCX drops a message that is not fetched.
+    buffer = buffer or _first_free(rail.host_buffers)
+    if not buffer:
+        buffer = view(ReceiveBuffer, malloc(BUFFER_STRUCT_BYTES + GRAIN + LARGEST_FRAGMENT))
+        if not buffer:  # UCX drops a message that is not fetched.
             _report_loss(rail, head, head_bytes)
             return
-        landing.buffer = (landing.address + LANDING_BYTES + GRAIN) // GRAIN * GRAIN
-        landing.on_device, landing.next, rail.host_landings = False, rail.host_landings, landing
-    landing.rail, landing.holders, landing.head_bytes, landing.nbytes = rail, 1, head_bytes, nbytes
-    move_bytes(landing.address + size_of(Landing), head, head_bytes)
-    fields = _NO_IMMEDIATE_COMPLETION | (0 if landing.on_device else _FIELD_MEMORY_TYPE)
-    params = _params(stack_words(), fields, 0, rail.on_fetched, landing.address)
-    if _am_fetch(rail.worker, data, landing.buffer, nbytes, params) < 0:
-        landing.holders = 0
+        buffer.start = (buffer.address + BUFFER_STRUCT_BYTES + GRAIN) // GRAIN * GRAIN
+        buffer.on_device, buffer.next, rail.host_buffers = False, rail.host_buffers, buffer
+    buffer.rail, buffer.holders, buffer.head_bytes, buffer.nbytes = rail, 1, head_bytes, nbytes
+    move_bytes(buffer.address + size_of(ReceiveBuffer), head, head_bytes)
+    fields = _NO_IMMEDIATE_COMPLETION | (0 if buffer.on_device else _FIELD_MEMORY_TYPE)
+    params = _params(stack_words(), fields, 0, rail.on_fetched, buffer.address)
+    if _am_fetch(rail.worker, data, buffer.start, nbytes, params) < 0:
+        buffer.holders = 0
         _report_loss(rail, head, head_bytes)
 
 
@@ -241,10 +241,10 @@ def _report_loss(rail: UcxRail, head: int, head_bytes: int) -> None:
 
 
 @compiled
-def _first_free(landing: Landing) -> Landing:
-    while landing and landing.holders:
-        landing = landing.next
-    return landing
+def _first_free(buffer: ReceiveBuffer) -> ReceiveBuffer:
+    while buffer and buffer.holders:
+        buffer = buffer.next
+    return buffer
 
 
 @compiled
@@ -259,6 +259,6 @@ def _params(memory: int, fields: int, flags: int, callback: int, user_data: int)
 @compiled
 def _outcome(rail: UcxRail, returned: int) -> int:
     if returned > 0:
-        rail.borrowing += 1
-        return Sent.BORROWED.value
+        rail.pending_requests += 1
+        return Sent.BY_REFERENCE.value
     return Sent.BROKEN.value if returned else Sent.COPIED.value

@@ -95,7 +95,7 @@ class UcxRailDriver:
         self._worker = _open_worker(self._context, spec)
         # UCX 1.21 crashes if both ends close a TCP connection while one has data queued. Endpoints
         # therefore belong to a worker of their own, and only the sending end ever closes one.
-        self._sender = self._worker if spec.verbs_device else _open_worker(self._context, spec)
+        self._send_worker = self._worker if spec.verbs_device else _open_worker(self._context, spec)
         self.address = bytes(self._worker.address)
         low, high = spec.ports
         self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
@@ -111,11 +111,11 @@ class UcxRailDriver:
             fetch_from=_FETCH_FROM if spec.verbs_device else _LARGEST_TCP_FRAGMENT + 1,
             on_sent=callback(messages.on_sent),
             largest_fragment=LARGEST_FRAGMENT if spec.verbs_device else _LARGEST_TCP_FRAGMENT,
-            copies=not spec.verbs_device,
+            kernel_copies=not spec.verbs_device,
             worker=self._worker.handle,
-            sender=self._sender.handle,
+            send_worker=self._send_worker.handle,
         )
-        self._free_landings = entry_point(messages.free_landings)
+        self._free_buffers = entry_point(messages.free_buffers)
         for message_id, function in (
             (messages.FROM_HOST, messages.on_host_message),
             (messages.FROM_DEVICE, messages.on_device_message),
@@ -123,7 +123,7 @@ class UcxRailDriver:
             how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
             handler = _HandlerParams(*how, callback(function), self.state.address)
             _call("ucp_worker_set_am_recv_handler", self._worker.handle, ctypes.byref(handler))
-        self.descriptors = {_descriptor(worker) for worker in (self._worker, self._sender)}
+        self.descriptors = {_descriptor(worker) for worker in (self._worker, self._send_worker)}
         self._registered: list[ctypes.c_void_p] = []
 
     def register(self, address: int, nbytes: int) -> None:
@@ -136,22 +136,24 @@ class UcxRailDriver:
     def reaches_devices(self) -> bool:
         return self.transport == "rdma" and bool(self._context.cuda_support)
 
-    def land_on_device(self, address: int, nbytes: int) -> None:
+    def receive_into_device(self, address: int, nbytes: int) -> None:
         count = nbytes // LARGEST_FRAGMENT
-        self._landings = Array.new(int, count * messages.LANDING_BYTES // 8)
-        first = messages.Landing(0)
+        self._device_buffers = Array.new(int, count * messages.BUFFER_STRUCT_BYTES // 8)
+        first = messages.ReceiveBuffer(0)
         for index in range(count):
-            landing = messages.Landing(self._landings.address + index * messages.LANDING_BYTES)
-            landing.buffer, landing.on_device = address + index * LARGEST_FRAGMENT, True
-            landing.next, first = first, landing
-        self.state.device_landings = first.address
+            buffer = messages.ReceiveBuffer(
+                self._device_buffers.address + index * messages.BUFFER_STRUCT_BYTES
+            )
+            buffer.start, buffer.on_device = address + index * LARGEST_FRAGMENT, True
+            buffer.next, first = first, buffer
+        self.state.device_buffers = first.address
 
     def close(self) -> None:
-        del self._worker, self._sender
+        del self._worker, self._send_worker
         while self._registered:
             _call("ucp_mem_unmap", self._context.handle, self._registered.pop())
         del self._context
-        self._free_landings(self.state.address)
+        self._free_buffers(self.state.address)
 
 
 def _call(name: str, handle: int, *arguments: object) -> None:

@@ -4,14 +4,14 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import compare_and_swap, invoke
 from bpcm_transport.native.structs import view
 from bpcm_transport.native.system import FOREVER, MICROSECOND, now
-from bpcm_transport.network.failover import disconnect, watch_paths
+from bpcm_transport.network.failover import check_paths, disconnect
 from bpcm_transport.network.hedging import hedge
 from bpcm_transport.network.layout import Ack, Network, Rail, StripedLane
-from bpcm_transport.network.receiving import deliver_early, drop_early
-from bpcm_transport.network.sending import ACKNOWLEDGEMENT, list_for_tending, release, transmit
+from bpcm_transport.network.receiving import deliver_buffered, drop_buffered
+from bpcm_transport.network.sending import ACKNOWLEDGEMENT, activate, release, transmit
 
 #: While packets keep coming, lanes are tended only this often, so acknowledgements cover several.
-BUSY = 100 * MICROSECOND
+BUSY_INTERVAL = 100 * MICROSECOND
 _NEW_LANES = Network.FIELDS["new_lanes"].offset
 
 
@@ -28,24 +28,24 @@ def add_lane(address: int) -> int:
 def poll(address: int, leaving: int) -> int:
     """It never tends just after a packet has come, as the engine's answer may acknowledge it."""
     network = view(Network, address)
-    moved = (leaving != 0 or network.overdue != 0) and _tend_listed(network)
+    moved = (leaving != 0 or network.timers_overdue != 0) and _run_timers(network)
     if leaving:
         return moved
     while network.new_lanes:
         lane = view(StripedLane, network.new_lanes)
         if compare_and_swap(address + _NEW_LANES, lane.address, lane.next_new.address):
             network.lanes[lane.peer] = lane.address
-            list_for_tending(lane)
+            activate(lane)
     heard = False
     for index in range(network.rail_count):
         rail = view(Rail, network.rails[index])
         heard |= invoke(rail.poll, rail.address) != 0
     if not heard:
-        return _tend_listed(network) | moved
+        return _run_timers(network) | moved
     time = now()
     network.busy_since = network.busy_since or time
-    network.overdue = time - network.busy_since > BUSY
-    network.must_poll |= network.overdue
+    network.timers_overdue = time - network.busy_since > BUSY_INTERVAL
+    network.must_poll |= network.timers_overdue
     return True
 
 
@@ -57,7 +57,7 @@ def arm(address: int) -> int:
     if network.new_lanes or not longest:
         return 0
     time, resume_at, network.resume_at = now(), network.resume_at, 0
-    due = network.next_timer if network.listed else time + FOREVER
+    due = network.next_timer if network.active else time + FOREVER
     return min(max(min(due, resume_at or due) - time, 0), longest)
 
 
@@ -70,39 +70,39 @@ def abort(address: int) -> int:
             network.lanes[peer] = 0
             for index in range(lane.path_count):
                 if lane.paths[index].ack_at:
-                    transmit(lane, index, ACKNOWLEDGEMENT, Ack.LATER, now())
+                    transmit(lane, index, ACKNOWLEDGEMENT, Ack.DELAYED, now())
                 disconnect(lane, index)
             lane.acknowledged = lane.sent
             release(lane)
-            drop_early(lane)
-    network.listed = view(StripedLane, 0)
+            drop_buffered(lane)
+    network.active = view(StripedLane, 0)
     return 0
 
 
 @compiled
-def _tend_listed(network: Network) -> bool:
-    network.must_poll = network.overdue = network.busy_since = 0
-    if not network.listed:
+def _run_timers(network: Network) -> bool:
+    network.must_poll = network.timers_overdue = network.busy_since = 0
+    if not network.active:
         return False
     time, moved = now(), False
     next_timer = time + FOREVER
-    lane, network.listed = network.listed, view(StripedLane, 0)
+    lane, network.active = network.active, view(StripedLane, 0)
     while lane:
-        following, released = lane.next_listed, lane.released
-        if lane.early_count:
-            moved |= deliver_early(lane)
-        due = min(watch_paths(lane, time), hedge(lane, time))
+        following, released = lane.next_active, lane.released
+        if lane.buffered:
+            moved |= deliver_buffered(lane)
+        due = min(check_paths(lane, time), hedge(lane, time))
         for index in range(lane.path_count):
             path = lane.paths[index]
             if path.ack_at and time >= path.ack_at:
-                asks, path.probed = path.probed if path.up else not path.rest, False
-                transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED if asks else Ack.LATER, time)
+                asks, path.probed = path.probed if path.up else not path.hold_down, False
+                transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE if asks else Ack.DELAYED, time)
             due = time if path.broken else min(due, path.ack_at or due)
         moved |= lane.released != released
-        lane.listed = False
-        if lane.early_count or due < time + FOREVER:
+        lane.is_active = False
+        if lane.buffered or due < time + FOREVER:
             next_timer = min(next_timer, due)
-            list_for_tending(lane)
+            activate(lane)
         lane = following
     network.next_timer = next_timer
     return moved
