@@ -28,7 +28,7 @@ def load_simulator():
     # The simulator reads the lane's structs, and the compile cache would not notice their change.
     digest = hashlib.sha256(Path(layout.__file__).read_bytes()).hexdigest()[:16]
     with mock.patch.dict(os.environ, BPCM_CACHE_DIR=str(ROOT / ".cache" / f"simulation-{digest}")):
-        for function in (*RAIL_CALLBACKS, program.deliver):
+        for function in (*RAIL_CALLBACKS, program.deliver, program.locate):
             callback(function)
         entry_point(scheduler.run)
         entry_point(scheduler.close)

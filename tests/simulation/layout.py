@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from bpcm_transport.lane import Lane, Loan, Transport
+from bpcm_transport.lane import BufferRef, Lane, Receiver, Transport
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import Array, Struct, view
 from bpcm_transport.network.layout import Rail
@@ -25,6 +25,10 @@ class Violation(IntEnum):
     MEMORY_LEAKED = 11
     BUFFER_LEAKED = 12
     ENDPOINT_LEAKED = 13
+    DESCRIPTOR_WRONG = 14
+    WRONG_MESSAGE_LOCATED = 15
+    LOCATED_PLACE_NOT_USED = 16
+    AVOIDED_RAIL_USED = 17
 
 
 class Count(IntEnum):
@@ -53,6 +57,7 @@ class Count(IntEnum):
     LIVENESS_CONFIRMATIONS = 20
     ABORTS = 21
     HEDGES = 22  # resends in a run in which no path failed
+    LOCATED_PAYLOADS = 23
 
 
 class Trouble(IntEnum):
@@ -72,7 +77,7 @@ class Trouble(IntEnum):
 
 
 class Style(IntEnum):
-    """When a rail reads a borrowed payload."""
+    """When a rail reads a payload that was sent by reference."""
 
     STREAM = 0  # as it leaves, like TCP
     FETCH = 1  # as the receiver polls, like RDMA; small packets overtake it
@@ -95,6 +100,7 @@ class Message(Struct):
     nbytes: int
     latency_bound: int
     on_device: int
+    avoided_rails: int
     #: The sender's own copy, which it overwrites as tickets are released.
     buffer: int
 
@@ -108,8 +114,6 @@ class Ticket(Struct):
 class Flow(Struct):
     """The messages from one rank to another. A **part** is what one `send` took."""
 
-    world: "World"
-    receiver: "Rank"
     lane: Lane
     messages: Array[Message]
     message_count: int
@@ -126,8 +130,11 @@ class Flow(Struct):
     bytes_delivered: int
     #: The number after that of the last fragment that a rail was given.
     fragments_seen: int
-    #: A delivered payload that the receiver keeps on loan until the next one.
-    loan: Loan
+    #: Where `locate` puts a payload, and the size of the one that is on its way there, or 0.
+    place: int
+    located_bytes: int
+    #: A delivered payload that the receiver retains until the next one.
+    ref: BufferRef
     retained_payload: int
     retained_source: int
     retained_bytes: int
@@ -157,7 +164,7 @@ class Endpoint(Struct):
     last_fetch: int
 
 
-class Parcel(Loan):
+class Parcel(BufferRef):
     """A packet on its way. Its head follows, and then its payload as it was when it was sent."""
 
     next: "Parcel"
@@ -185,13 +192,15 @@ class SimulatedRail(Rail):
     rank: "Rank"
     style: int
     by_reference_from: int
-    #: The packets that wait for a poll, and the payloads that are on loan.
+    #: The packets that wait for a poll, and the payloads that the receiver has retained.
     first: Parcel
     last: Parcel
     retained: Parcel
 
 
-class Rank(Struct):
+class Rank(Receiver):
+    world: "World"
+    incoming: Array[int]  # flows, by source
     bit: int
     network: Transport
     rails: Array[int]

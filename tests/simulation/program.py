@@ -1,11 +1,29 @@
 """What uses the lanes: it sends a scenario's messages, and checks all that is delivered."""
 
-from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES, Loan, give_back
+from bpcm_transport.lane import (
+    FULL,
+    GRAIN,
+    HEADER_BYTES,
+    BufferRef,
+    ReceiveDescriptor,
+    SendDescriptor,
+    unref,
+)
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
-from bpcm_transport.native.structs import Struct, view
-from bpcm_transport.network.layout import WINDOW_FRAGMENTS
-from tests.simulation.layout import Count, Flow, Trouble, Violation, below, count, demand, striking
+from bpcm_transport.native.structs import Struct, size_of, view
+from bpcm_transport.network.layout import LARGEST_FRAGMENT, WINDOW_FRAGMENTS
+from tests.simulation.layout import (
+    Count,
+    Flow,
+    Rank,
+    Trouble,
+    Violation,
+    below,
+    count,
+    demand,
+    striking,
+)
 from tests.simulation.libc import POISON, differ, fill
 
 #: More than a lane can have out.
@@ -20,9 +38,9 @@ class Header(Struct):
     nbytes: int
     #: The bytes of the parts before it, as the sender and the receiver each count them.
     position: int
+    avoided_rails: int
     spare_1: int
     spare_2: int
-    spare_3: int
     part_again: int
 
 
@@ -43,19 +61,23 @@ def send_due(world, flow):
             flow.filled += 1
         header.part = header.part_again = flow.parts_sent
         header.source, header.nbytes = message.source + flow.taken, left
-        header.position = flow.bytes_sent
-        lane.latency_bound, lane.on_device = message.latency_bound, message.on_device
-        taken = invoke(lane.send, lane.address, header.address, payload, left)
+        header.position, header.avoided_rails = flow.bytes_sent, message.avoided_rails
+        request = view(SendDescriptor, stack_words())
+        request.header, request.payload, request.nbytes = header.address, payload, left
+        request.latency_bound, request.on_device = message.latency_bound, message.on_device
+        request.avoided_rails = message.avoided_rails
+        taken, number = invoke(lane.send, lane.address, request.address), request.ticket
+        fill(request.address, POISON, size_of(SendDescriptor))
         fill(header.address, POISON, HEADER_BYTES)
         if taken == FULL:
             count(world, Count.FULL_LANES, 1)
             break
         is_a_part = 0 < taken < left and taken % GRAIN == 0
         demand(world, taken == left or is_a_part, Violation.SEND_TOOK_A_WRONG_SIZE)
-        if lane.ticket:
+        if number:
             count(world, Count.TICKETS, 1)
             ticket = flow.tickets[flow.tickets_given % TICKETS]
-            ticket.number, ticket.payload, ticket.nbytes = lane.ticket, payload, taken
+            ticket.number, ticket.payload, ticket.nbytes = number, payload, taken
             flow.tickets_given += 1
         else:
             fill(payload, POISON, taken)
@@ -75,12 +97,39 @@ def overwrite_released(flow):
         flow.tickets_released += 1
 
 
-def deliver(receiver, header_address, payload, nbytes, loan_address):
-    flow, header = view(Flow, receiver), view(Header, header_address)
-    world, loan = flow.world, view(Loan, loan_address)
-    if striking(world, Trouble.REFUSAL, flow.receiver.bit, world.time):
+def locate(receiver, descriptor):
+    """Offers a place for about half of the payloads."""
+    rank, message = view(Rank, receiver), view(ReceiveDescriptor, descriptor)
+    world, flow = rank.world, view(Flow, rank.incoming[message.source])
+    header, nbytes = view(Header, message.header), message.nbytes
+    demand(world, header.part == flow.parts_delivered, Violation.WRONG_MESSAGE_LOCATED)
+    is_empty = message.payload == 0 and not message.ref
+    fits = 0 < nbytes <= min(header.nbytes, LARGEST_FRAGMENT)
+    demand(world, is_empty and fits, Violation.DESCRIPTOR_WRONG)
+    _spoil(message)
+    # The trace is as good as a random number, and using it leaves the seed's other draws alone.
+    if world.violation or world.trace >> 20 & 1:
+        return 0
+    count(world, Count.LOCATED_PAYLOADS, 1)
+    fill(flow.place, POISON, nbytes)
+    flow.located_bytes = nbytes
+    return flow.place
+
+
+def deliver(receiver, descriptor):
+    rank, message = view(Rank, receiver), view(ReceiveDescriptor, descriptor)
+    world, flow = rank.world, view(Flow, rank.incoming[message.source])
+    header, payload, nbytes = view(Header, message.header), message.payload, message.nbytes
+    ref = message.ref
+    demand(world, message.can_wait == message.is_senders_array == 0, Violation.DESCRIPTOR_WRONG)
+    if flow.located_bytes:
+        is_in_place = payload == flow.place and nbytes == flow.located_bytes and not ref
+        demand(world, is_in_place, Violation.LOCATED_PLACE_NOT_USED)
+        flow.located_bytes = 0
+    _spoil(message)
+    if striking(world, Trouble.REFUSAL, rank.bit, world.time):
         count(world, Count.REFUSALS, 1)
-        flow.receiver.refused = True
+        rank.refused = True
         return 0
     in_turn = header.part == flow.parts_delivered
     demand(world, in_turn, Violation.MESSAGE_OUT_OF_ORDER_OR_REPEATED)
@@ -94,20 +143,26 @@ def deliver(receiver, header_address, payload, nbytes, loan_address):
     count(world, Count.MESSAGES, 1)
     count(world, Count.BYTES, nbytes)
     unref_retained(world, flow)
-    if loan and below(world, 2):
+    if ref and below(world, 2):
         count(world, Count.RETAINED_BUFFERS, 1)
-        loan.holders += 1
-        flow.loan, flow.retained_payload = loan, payload
+        ref.count += 1
+        flow.ref, flow.retained_payload = ref, payload
         flow.retained_source, flow.retained_bytes = header.source, nbytes
     return 1
 
 
 @compiled
+def _spoil(message):
+    """A receiver may overwrite the descriptor, so the lane must not use it again."""
+    message.nbytes, message.ref, message.can_wait = 0, view(BufferRef, 0), True
+
+
+@compiled
 def unref_retained(world, flow):
-    if flow.loan:
+    if flow.ref:
         _check(world, flow.retained_payload, flow.retained_source, flow.retained_bytes)
-        give_back(flow.loan)
-        flow.loan = view(Loan, 0)
+        unref(flow.ref)
+        flow.ref = view(BufferRef, 0)
 
 
 @compiled

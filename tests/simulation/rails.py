@@ -6,14 +6,14 @@ payload. Duplication and free reordering go beyond the contract, but the lane ne
 out. What an endpoint has read still arrives after it was closed.
 
 A packet's fate is drawn when it is sent, and its bytes are copied then. Where a real rail would
-read a borrowed payload, this one checks that the payload is still the same.
+read a payload by reference, this one checks that the payload is still the same.
 """
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view, words
 from bpcm_transport.native.system import FOREVER, free, malloc
-from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LOST, Packet, Sent
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LOST, Packet, Sent, StripedLane
 from tests.simulation.events import schedule
 from tests.simulation.layout import (
     NEVER,
@@ -31,6 +31,7 @@ from tests.simulation.layout import (
     striking,
 )
 from tests.simulation.libc import POISON, differ, fill
+from tests.simulation.program import Header
 
 PACKETS_IN_A_POLL = 16
 #: Where a parcel's payload starts.
@@ -70,6 +71,10 @@ def send(address, endpoint_address, head, head_bytes, payload, nbytes, on_device
     demand(world, endpoint.is_open != 0, Violation.CLOSED_ENDPOINT_USED)
     packet, flow = view(Packet, head), wire.flow
     demand(world, not 0 <= packet.number < flow.lane.released, Violation.RELEASED_PAYLOAD_READ)
+    if packet.number >= 0:
+        _check_rail(
+            rail, view(StripedLane, flow.lane.address), view(Header, head + size_of(Packet))
+        )
     count(world, Count.RESENDS, int(0 <= packet.number < flow.fragments_seen))
     count(world, Count.PACKED_FRAGMENTS, int(packet.unpacked_bytes != 0))
     flow.fragments_seen = max(flow.fragments_seen, packet.number + 1)
@@ -109,7 +114,7 @@ def poll(address):
         parcel, rail.first = rail.first, rail.first.next
         _hand_over(rail, parcel)
         packets += 1
-    # A buffer is used again as soon as it has no holder.
+    # A buffer is used again as soon as its reference count is 0.
     parcel, rail.retained = rail.retained, view(Parcel, 0)
     while parcel:
         following = parcel.next
@@ -141,6 +146,16 @@ def happen(world, parcel):
         else:
             rail.first = parcel
         rail.last, rail.rank.wake_at = parcel, min(rail.rank.wake_at, world.time)
+
+
+@compiled
+def _check_rail(rail, lane, header):
+    """A fragment, even a resent one, may take a rail that it avoids only if no other is up."""
+    for index in range(lane.path_count if rail.bit & header.avoided_rails else 0):
+        path = lane.paths[index]
+        is_usable = path.up != 0 and not (path.standby and lane.paths_up)
+        is_avoided = path.rail.bit & header.avoided_rails != 0
+        demand(rail.world, is_avoided or not is_usable, Violation.AVOIDED_RAIL_USED)
 
 
 @compiled
@@ -188,7 +203,7 @@ def _wrap(endpoint, head, head_bytes, payload, nbytes, arrival):
 
 @compiled
 def _read(world, parcel, really):
-    """The last use of a borrowed payload. False if its endpoint was closed before."""
+    """The last use of a payload by reference. False if its endpoint was closed before."""
     endpoint, payload, parcel.by_reference = parcel.endpoint, parcel.by_reference, 0
     if endpoint.is_open:
         endpoint.pending_requests -= 1
@@ -207,11 +222,11 @@ def _hand_over(rail, parcel):
     count(world, Count.LATE_ARRIVALS, int(number >= 0 and not parcel.endpoint.is_open))
     world.trace = world.trace * 1000003 + world.time + number
     wire.reverse.confirmed = max(wire.reverse.confirmed, parcel.sent)
-    payload, nbytes, loan = parcel.address + PAYLOAD, parcel.nbytes, parcel.address * parcel.fetched
+    payload, nbytes, ref = parcel.address + PAYLOAD, parcel.nbytes, parcel.address * parcel.fetched
     if parcel.fetched and (not _read(world, parcel, True) or parcel.is_lost):
         count(world, Count.LOST_PAYLOADS, 1)
-        payload, nbytes, loan = 0, LOST, 0
-    invoke(rail.arrive, rail.network, head, parcel.head_bytes, payload, nbytes, loan)
+        payload, nbytes, ref = 0, LOST, 0
+    invoke(rail.arrive, rail.network, head, parcel.head_bytes, payload, nbytes, ref)
     if parcel.by_reference:
         world.serial = parcel.received = world.serial + 1
         schedule(world, world.time + wire.latency * (1 + below(world, 20)), parcel)
@@ -221,8 +236,8 @@ def _hand_over(rail, parcel):
 
 @compiled
 def _free_unless_held(rail, parcel):
-    demand(rail.world, parcel.holders >= 0, Violation.BUFFER_LEAKED)
-    if parcel.holders:
+    demand(rail.world, parcel.count >= 0, Violation.BUFFER_LEAKED)
+    if parcel.count:
         parcel.next, rail.retained = rail.retained, parcel
     else:
         fill(parcel.address, POISON, PAYLOAD + parcel.nbytes)

@@ -122,11 +122,10 @@ class Scenario:
             nbytes = self._spread(*sizes) if chance.random() < 0.5 else int(chance.uniform(*sizes))
             place = chance.randrange(DATA_BYTES - nbytes) // GRAIN * GRAIN
             latency_bound, on_device = chance.random() < 0.3, chance.random() < 0.05
-            rows.append((at, place, nbytes, latency_bound, on_device, buffer + used))
+            rows.append((at, place, nbytes, latency_bound, on_device, 0, buffer + used))
             used += nbytes
         return Flow.new(
-            world=self.world.address,
-            receiver=self.world.ranks[target],
+            place=_memory((source, target, "place"), LARGEST_FRAGMENT).ctypes.data,
             messages=Array.over(Message, np.array(rows, np.int64)),
             message_count=len(rows),
             tickets=Array.new(Ticket, program.TICKETS),
@@ -134,25 +133,14 @@ class Scenario:
 
     def _rank(self, index):
         chance, rank = self._chance, self.world.ranks[index]
-        transport = NetworkTransport(
-            1, index, self.world.rank_count, skips_zeros=chance.random() < 0.7
-        )
+        size = self.world.rank_count
+        rank.deliver, rank.locate = callback(program.deliver), callback(program.locate)
+        transport = NetworkTransport(1, index, size, chance.random() < 0.7, rank)
         for name, style in enumerate(self.styles):
-            state = SimulatedRail.new(
-                **{function.__name__: callback(function) for function in RAIL_CALLBACKS},
-                world=self.world.address,
-                rank=rank,
-                style=style,
-                by_reference_from=chance.choice([1, 8 * KIB + 1, 32 * KIB]),
-                largest_fragment=MIB if style == Style.STREAM else LARGEST_FRAGMENT,
-                kernel_copies=style != Style.FETCH,
-                retransmits=style == Style.RESENDING,
-                limit=self._spread(10, 1000) / 1000 if chance.random() < 0.1 else 0,
-            )
-            driver = SimpleNamespace(
-                state=state, descriptors=(), transport=style.name, close=lambda: None
-            )
-            transport.add_rail(name, driver)
+            transport.add_rail(name, functools.partial(self._rail, rank, style))
+        incoming = [self.flows[peer, index].address if peer != index else 0 for peer in range(size)]
+        self._memory.append(Array.over(int, np.array(incoming)))
+        rank.world, rank.incoming = self.world.address, self._memory[-1]
         flows = [flow.address for (source, _), flow in self.flows.items() if source == index]
         self._memory.append(Array.over(int, np.array(flows)))
         rank.bit, rank.flows = 1 << index, self._memory[-1]
@@ -161,6 +149,21 @@ class Scenario:
         rank.drift = self._spread(10**4, 10**7)
         rank.leaves_per_mille = chance.choice([0, 5, 100])
         return transport
+
+    def _rail(self, rank, style, binding):
+        state = SimulatedRail.new(
+            **binding._asdict(),
+            **{function.__name__: callback(function) for function in RAIL_CALLBACKS},
+            world=self.world.address,
+            rank=rank,
+            style=style,
+            by_reference_from=self._chance.choice([1, 8 * KIB + 1, 32 * KIB]),
+            largest_fragment=MIB if style == Style.STREAM else LARGEST_FRAGMENT,
+            kernel_copies=style != Style.FETCH,
+            retransmits=style == Style.RESENDING,
+            limit=self._spread(10, 1000) / 1000 if self._chance.random() < 0.1 else 0,
+        )
+        return SimpleNamespace(state=state, descriptors=(), transport=style.name, close=lambda: 0)
 
     def _connect(self):
         chance = self._chance
@@ -185,9 +188,9 @@ class Scenario:
                 for rail in range(len(self.styles))
             ]
             flow.lane = lane = self.transports[source].make_lane(target, routes)
-            lane.deliver = callback(program.deliver)
-            lane.receiver = self.flows[target, source].address
-            lane.shunned_rails = chance.random() < 0.1
+            if chance.random() < 0.1:
+                for index in range(flow.message_count):
+                    flow.messages[index].avoided_rails = (1, 1, 2, 0)[index % 4]
             self.transports[source].start(lane)
 
     def _fault(self):

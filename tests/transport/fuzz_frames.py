@@ -75,16 +75,17 @@ def main(count):
     libc.mprotect(WORD(start + ROOM), WORD(mmap.PAGESIZE), 0)
 
     @ctypes.CFUNCTYPE(*[WORD] * 7)
-    def arrive(network, head, head_bytes, payload, nbytes, loan):
+    def arrive(network, head, head_bytes, payload, nbytes, ref):
         assert head_bytes <= FRAGMENT_HEAD_BYTES
         assert 0 <= nbytes <= LARGEST_FRAGMENT
         delivered.append(len(ctypes.string_at(head, head_bytes + nbytes)))
         return 0
 
-    rail, chance, totals = new_state(b"secret", 0, OUR_PORT, LARGEST_FRAME), random.Random(0), {}
-    rail.arrive, dropped = ctypes.cast(arrive, ctypes.c_void_p).value, 0
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)  # so that some frames are in flight
-    rail.socket, peer = ours.fileno(), np.array([0, THEIR_PORT, 1514])
+    address, peer = struct.pack("3q", 0, OUR_PORT, LARGEST_FRAME), np.array([0, THEIR_PORT, 1514])
+    on_arrival = ctypes.cast(arrive, ctypes.c_void_p).value
+    rail = new_state(b"secret", ours.fileno(), address, arrive=on_arrival)
+    chance, totals, dropped = random.Random(0), {}, 0
     connect, send = (
         ctypes.CFUNCTYPE(*[WORD] * (1 + f.__code__.co_argcount))(callback(f))
         for f in (callbacks.connect, callbacks.send)

@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -12,11 +13,18 @@ from bpcm.config import Config
 from bpcm_transport.ethernet import ports
 from bpcm_transport.ethernet.layout import Channel, Incoming, Outgoing
 from bpcm_transport.ethernet.rail import EthernetRailDriver
-from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES
+from bpcm_transport.lane import (
+    FULL,
+    GRAIN,
+    HEADER_BYTES,
+    ReceiveDescriptor,
+    Receiver,
+    SendDescriptor,
+)
 from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT
-from bpcm_transport.network.transport import Route, NetworkTransport
+from bpcm_transport.network.transport import NetworkTransport, Route
 from bpcm_transport.ucx.messages import BUFFER_STRUCT_BYTES
-from bpcm_transport.ucx.rail import RailSpec, UcxRailDriver
+from bpcm_transport.ucx.rail import RailSpec, UcxContexts, UcxRailDriver
 from testbed.ranks import run
 from tests.simulation.libc import interpose
 from tests.support import eventually
@@ -54,23 +62,28 @@ class Heap:
 
 
 class End:
-    def __init__(self, rank, driver):
-        self.driver, self.received = driver, bytearray()
-        self.transport = NetworkTransport(JOB, rank, 3, skips_zeros=False)
-        self.transport.add_rail("rail", driver)
+    def __init__(self, rank, open_driver):
+        self.received = bytearray()
 
-        @function_of(5)
-        def deliver(receiver, header, payload, nbytes, loan):
-            self.received += ctypes.string_at(payload, nbytes)
+        @function_of(2)
+        def deliver(receiver, descriptor):
+            message = ReceiveDescriptor(descriptor)
+            self.received += ctypes.string_at(message.payload, message.nbytes)
             return 1
 
-        self._deliver = deliver
+        self._deliver, receiver = deliver, Receiver.new(deliver=address_of(deliver))
+        self.transport = NetworkTransport(JOB, rank, 3, False, receiver)
+        self.transport.add_rail("rail", open_driver)
+        self.driver = self.transport.rails["rail"]
 
     def connect(self, other):
         route = Route("rail", other.driver.address)
         self.lane = self.transport.make_lane(other.transport.state.rank, [route])
-        self.lane.deliver = address_of(self._deliver)
         self.transport.start(self.lane)
+
+    def close(self):
+        call(self.transport.state.abort, self.transport.state.address)
+        self.transport.close()
 
 
 def poll_until(condition, *ends):
@@ -85,8 +98,10 @@ def check_transfer(sender, receiver, nbytes):
     """The message must fit one fragment."""
     data, lane = random.Random(nbytes).randbytes(nbytes), sender.lane
     header, payload = (ctypes.create_string_buffer(each) for each in (HEADER_BYTES, data))
-    message = lane.address, ctypes.addressof(header), ctypes.addressof(payload), nbytes
-    poll_until(lambda: call(lane.send, *message) != FULL, sender, receiver)
+    message = SendDescriptor.new(
+        header=ctypes.addressof(header), payload=ctypes.addressof(payload), nbytes=nbytes
+    )
+    poll_until(lambda: call(lane.send, lane.address, message.address) != FULL, sender, receiver)
     poll_until(lambda: lane.released == lane.sent, sender, receiver)
     assert receiver.received == data
 
@@ -103,13 +118,18 @@ def cable(cluster):
 def on_ethernet(rank, interface, secret=SECRET):
     sock, port = ports.new_socket(), 100 + rank
     ports.bind(sock, interface, port)
-    return End(rank, EthernetRailDriver(sock, port, secret))
+    return End(rank, functools.partial(EthernetRailDriver, sock, port, secret))
+
+
+def on_ucx(rank, contexts):
+    spec = RailSpec("lo", Config().ports, None, False, False)
+    return End(rank, functools.partial(UcxRailDriver, spec, contexts))
 
 
 def first_contact():
     heap, callee = Heap(refuses_each_size_once=False), on_ethernet(0, "left")
     caller, stranger = on_ethernet(1, "right"), on_ethernet(2, "right", b"another job's")
-    doorbell = functools.partial(os.eventfd_read, callee.transport.state.connection_doorbell)
+    doorbell = functools.partial(os.eventfd_read, callee.transport.connection_doorbell)
 
     stranger.connect(callee)
     poll_until(lambda: callee.driver.state.dropped > 10, stranger, callee)
@@ -133,13 +153,44 @@ def test_a_link_layer_rail_tells_of_a_caller_that_knows_the_secret(cable):
     run(first_contact, cable, fresh=True)
 
 
+def open_sockets():
+    links = []
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            links.append(os.readlink(f"/proc/self/fd/{name}"))
+    return {link for link in links if link.startswith("socket:")}
+
+
+def jobs_in_turn():
+    contexts, before, used = UcxContexts(), open_sockets(), []
+    for _ in range(3):
+        sender, receiver = ends = [on_ucx(rank, contexts) for rank in range(2)]
+        used.append({end.driver._context for end in ends})
+        sender.connect(receiver)
+        receiver.connect(sender)
+        assert not sender.transport.has_answered(1)
+        assert not sender.transport.has_working_rail(1)
+        check_transfer(sender, receiver, 40_000)
+        assert sender.transport.has_answered(1)
+        assert sender.transport.has_working_rail(1)
+        assert open_sockets() > before
+        for end in ends:
+            end.close()
+        assert open_sockets() == before
+    assert len(used[0]) == 2  # UCX does not lock a context, so open rails must not share one
+    assert used[0] == used[1] == used[2]
+
+
+def test_a_closed_ucx_rail_leaves_its_context_to_the_next_and_no_socket():
+    run(jobs_in_turn, 1, fresh=True)
+
+
 def short_of_memory(transport, nbytes):
     heap = Heap(refuses_each_size_once=True)
     if transport == "link":
         sender, receiver = on_ethernet(0, "left"), on_ethernet(1, "right")
     else:
-        spec = RailSpec("lo", Config().ports, None, False, False)
-        sender, receiver = (End(rank, UcxRailDriver(spec)) for rank in range(2))
+        sender, receiver = (on_ucx(rank, UcxContexts()) for rank in range(2))
         sender.driver.state.fetch_from = nbytes  # as on an RDMA rail
     sender.connect(receiver)
     receiver.connect(sender)

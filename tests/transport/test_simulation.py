@@ -36,8 +36,8 @@ SAFEGUARDS = {
     ),
     "resending what the receiver had no memory for": (
         "receiving.py",
-        "if not early:\n        return False",
-        "if not early:\n        return True",
+        "if not kept:\n        return False",
+        "if not kept:\n        return True",
         "MESSAGE_NEVER_DELIVERED",
     ),
     "retrying a send that had no memory": (
@@ -48,7 +48,7 @@ SAFEGUARDS = {
     ),
     "waiting for a fetch that was overtaken": (
         "sending.py",
-        "path.acked_fetch if fragment.fetched else path.acked_bytes",
+        "path.acked_fetch if fragment.outcome == Sent.FETCHED else path.acked_bytes",
         "path.acked_bytes",
         "RELEASED_PAYLOAD_READ",
     ),
@@ -60,9 +60,27 @@ SAFEGUARDS = {
     ),
     "dropping buffer references on abort": (
         "receiving.py",
-        "if lane.reorder_buffer[place]:\n            _free_buffered(lane, place)",
-        "free(lane.reorder_buffer[place])",
+        "unref(view(ReceiveDescriptor, lane.reorder_buffer[place]).ref)",
+        "pass",
         "BUFFER_LEAKED",
+    ),
+    "locating only the next fragment": (
+        "receiving.py",
+        " if is_next else 0",
+        "",
+        "WRONG_MESSAGE_LOCATED",
+    ),
+    "giving the receiver a copy of the descriptor": (
+        "receiving.py",
+        "lane.receiver.address, copy)",
+        "lane.receiver.address, message.address)",
+        "DESCRIPTOR_WRONG|MESSAGE_CHANGED|BUFFER_LEAKED",
+    ),
+    "resending past a fragment's own avoided rails": (
+        "sending.py",
+        "fragment.nbytes, fragment.avoided_rails,",
+        "fragment.nbytes, 0,",
+        "AVOIDED_RAIL_USED",
     ),
     "reconnecting while idle": (
         "failover.py",

@@ -2,7 +2,7 @@
 
 A lane is a reliable, ordered pipe of messages to one peer. A message is a header of fixed size,
 which the transport does not read, and a payload. Fields marked "callback" hold the address of a
-compiled function; only the thread that drives the engine calls them.
+compiled function. Only the thread that drives the engine calls them.
 """
 
 from bpcm_transport.native.jit import compiled
@@ -16,71 +16,110 @@ GRAIN = 64
 FULL = -1
 
 
-class Loan(Struct):
-    """A received payload that stays where it is for as long as it has holders."""
+class BufferRef(Struct):
+    """The reference count of a receive buffer. Its owner reuses the buffer once this is 0."""
 
-    holders: int
+    count: int
     on_device: int
+
+
+class SendDescriptor(Struct):
+    header: int
+    payload: int
+    nbytes: int
+    on_device: int
+    #: A bit for each rail that should be used only if no other works.
+    avoided_rails: int
+    #: The sender has no other work until the payload is released, so a copy may be quicker.
+    latency_bound: int
+    #: The result of `send`. 0 means that the payload was copied. Otherwise the sender must not
+    #: change the payload until `Lane.released` has reached this number.
+    ticket: int
+
+
+class ReceiveDescriptor(Struct):
+    source: int  # the sender's rank
+    header: int
+    payload: int
+    nbytes: int
+    #: With a reference, the receiver may `retain` the payload in place. If this is null, the
+    #: payload is valid only during `deliver`.
+    ref: BufferRef
+    #: The payload stays where it is if the message is refused, so refusing costs no copy.
+    can_wait: int
+    #: The payload is the sender's own array, mapped here for writing too.
+    is_senders_array: int
+
+
+class Receiver(Struct):
+    """What a lane delivers to. The targets are `deliver` and `locate` in `bpcm.engine.inbox`."""
+
+    #: callback (receiver, ReceiveDescriptor) -> whether it took the message. The lane offers a
+    #: refused message again later, and nothing behind it meanwhile.
+    deliver: int
+    #: callback (receiver, ReceiveDescriptor) -> the payload's final address in host memory, or 0.
+    #: A lane may ask this of the next message that it will deliver, before it has the payload. It
+    #: may then write the payload there until the transport's `abort`, and offers it from there.
+    #: It may ask twice for one message. Either callback may overwrite its descriptor.
+    locate: int
 
 
 class Lane(Struct):
     peer: int
-    #: callback (lane, header, payload, nbytes) -> bytes taken, or FULL. As with a socket it may
-    #: take only the first part, which arrives as a message of its own.
+    #: callback (lane, SendDescriptor) -> bytes taken, or FULL. Like a socket, it may take only the
+    #: first part, which arrives as a message of its own. The targets are `shm.rings.send` and
+    #: `network.sending.send`.
     send: int
-    #: Read by `send`: whether the payload is in GPU memory, and the rails to keep off, a bit each.
-    from_device: int
-    shunned_rails: int
-    #: Read by `send`: the sender has no other slice to work on while it waits for the release.
-    hurried: int
-    #: Set by `send`: 0 if the payload was copied; else the payload must stay as it is until
-    #: `released` has reached this number.
-    ticket: int
     released: int
-    #: callback (receiver, header, payload, nbytes, loan) -> whether it took the message. Without
-    #: a loan the payload is valid only during the call. A message not taken is offered again.
-    deliver: int
-    receiver: int
-    #: Whether a message that was not taken waits where it is, at no cost.
-    waits_in_place: int
-    #: A payload that is delivered from within this range is in the peer's own array.
-    their_arena: int
-    their_arena_bytes: int
+    receiver: Receiver
 
 
 class Transport(Struct):
-    #: callback (transport, whether the caller's operation is over) -> whether anything happened.
-    #: Delivers messages and releases tickets.
+    """Something that the engine polls: `shm.rings`, `network.progress` or `bpcm.cuda.commands`."""
+
+    #: callback (transport, whether the caller is about to return to its program) -> whether
+    #: anything happened. It delivers messages and releases tickets.
     poll: int
-    #: callback (transport) -> nanoseconds that the caller may now sleep, provided that it wakes
-    #: when its doorbell rings or `descriptor` is readable.
+    #: callback (transport) -> how many nanoseconds the caller may sleep, provided that it wakes
+    #: when its doorbell rings or `descriptor` becomes readable.
     arm: int
-    #: callback (transport). The engine has failed: from now on nothing may read or write the
-    #: program's arrays, or must know not to trust what it reads.
+    #: callback (transport), after a failure. From then on the transport must not touch the
+    #: program's arrays, and a peer that still reads them must be able to tell that they are stale.
     abort: int
     #: -1 if there is none. A transport that has one needs polling even while no operation runs.
     descriptor: int
-    #: It has put something off until its next poll, which must come even if the operation is over.
+    #: It has put off work, such as an acknowledgement, that it must do before the caller returns.
     must_poll: int
-    #: 1 + the rank of a peer whose last payload cannot be trusted.
-    spoiled_by: Atomic
-    next: "Transport"
+    #: 1 + the rank of a peer that aborted while its payload was being read; otherwise 0.
+    aborted_peer: Atomic
 
 
 @compiled
-def keep(room: int, payload: int, nbytes: int, loan: Loan) -> int:
-    """Where the payload will stay: in place until `give_back` if it is on loan, else in `room`."""
-    if loan:
-        loan.holders += 1
-        return payload
-    move_bytes(room, payload, nbytes)
-    return room
+def retain(kept: ReceiveDescriptor, message: ReceiveDescriptor, room: int) -> None:
+    """Make `kept` a copy of the message that stays valid until `unref(kept.ref)`.
+
+    `room` must hold `retained_bytes(message)`.
+    """
+    move_bytes(room, message.header, HEADER_BYTES)
+    kept.source, kept.header, kept.nbytes = message.source, room, message.nbytes
+    kept.ref, kept.can_wait, kept.is_senders_array = message.ref, False, False
+    if message.ref:
+        message.ref.count += 1
+        kept.payload = message.payload
+    else:
+        kept.payload = room + HEADER_BYTES
+        move_bytes(kept.payload, message.payload, message.nbytes)
 
 
 @compiled
-def give_back(loan: Loan) -> None:
-    if loan:
-        loan.holders -= 1
+def retained_bytes(message: ReceiveDescriptor) -> int:
+    return HEADER_BYTES + (0 if message.ref else message.nbytes)
+
+
+@compiled
+def unref(ref: BufferRef) -> None:
+    if ref:
+        ref.count -= 1
 
 
 class TransportError(Exception):

@@ -3,6 +3,7 @@
 import socket
 
 from bpcm_transport.ethernet.layout import (
+    BLOCK_BYTES,
     BUCKETS,
     FIRST_NUMBER,
     SMALLEST_FRAME,
@@ -150,7 +151,7 @@ def poll(address: int) -> int:
 def arm(address: int) -> int:
     rail = view(EthernetRail, address)
     if now() < rail.mid_packet_at + COALESCE_FOR:
-        sleep(-1, -1, COALESCE_TIME)
+        sleep(-1, 0, 0, COALESCE_TIME)
         return 0
     # A link that was set down leaves an error, which would wake every sleep until it is read.
     error = words(stack_words())
@@ -226,4 +227,4 @@ def _activate(channel: Channel) -> None:
 @compiled
 def _slot(rail: EthernetRail) -> RingSlot:
     block, within = divmod(rail.next_slot, rail.slots_in_block)
-    return view(RingSlot, rail.ring + block * rail.block_bytes + within * rail.slot_bytes)
+    return view(RingSlot, rail.ring + block * BLOCK_BYTES + within * rail.slot_bytes)

@@ -11,7 +11,9 @@ WINDOW = 1024
 FIRST_NUMBER = 2**32 - 100
 #: With the Ethernet header. The smallest is used until a probe of a larger one is answered.
 SMALLEST_FRAME, LARGEST_FRAME = 590, 9230
-BUCKETS = 256
+BUCKETS = 256  # of the hash table of channels
+#: The kernel's receive ring consists of blocks, each of a whole number of slots.
+BLOCK_BYTES, BLOCKS = 128 * 1024, 16
 #: Frames of one system call, and the room for each one's header and any head or bitmap.
 BATCH, FRAME_BUFFER_BYTES = 32, 320
 
@@ -139,7 +141,6 @@ class EthernetRail(Rail):
     slots: int
     slot_bytes: int
     slots_in_block: int
-    block_bytes: int
     next_slot: int
     #: When the last frame came, if it left a message unfinished.
     mid_packet_at: int

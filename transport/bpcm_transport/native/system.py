@@ -3,16 +3,9 @@
 import platform
 import time
 
+from bpcm_transport.native import primitives
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import (
-    I32,
-    WORD,
-    atomic_add,
-    compare_and_swap,
-    external,
-    fence,
-    stack_words,
-)
+from bpcm_transport.native.primitives import I32, WORD, external, stack_page, stack_words
 from bpcm_transport.native.structs import Atomic, Struct, view, words
 
 MICROSECOND, MILLISECOND, SECOND = 10**3, 10**6, 10**9
@@ -30,7 +23,7 @@ _syscall = external("syscall")
 _CLOCK = time.CLOCK_MONOTONIC
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}[platform.machine()]
 _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
-_POLLIN = 1
+_POLLIN, _FD = 1, 0xFFFFFFFF
 
 
 class Timespec(Struct):
@@ -59,7 +52,7 @@ def now() -> int:
 
 @compiled
 def try_lock(lock: Lock) -> bool:
-    return compare_and_swap(lock.address, 0, 1)
+    return primitives.compare_and_swap(lock.address, 0, 1)
 
 
 @compiled
@@ -69,24 +62,30 @@ def spin_lock(lock: Lock) -> None:
 
 
 @compiled
-def _fill(timeout: Timespec, nanoseconds: int) -> int:
-    timeout.seconds, timeout.nanoseconds = nanoseconds // SECOND, nanoseconds % SECOND
-    return timeout.address
+def unlock(lock: Lock) -> None:
+    lock.held = False
+
+
+@compiled
+def _timespec(memory: int, nanoseconds: int) -> int:
+    timeout = view(Timespec, memory)
+    timeout.seconds, timeout.nanoseconds = divmod(nanoseconds, SECOND)
+    return memory
 
 
 @compiled
 def wait_for_signal(signal: Signal, seen: int, nanoseconds: int) -> None:
     """Sleep unless the count has moved on from `seen`."""
-    timeout = _fill(view(Timespec, stack_words()), nanoseconds)
-    atomic_add(signal.address + WORD, 1)
+    timeout = _timespec(stack_words(), nanoseconds)
+    primitives.atomic_add(signal.address + WORD, 1)
     _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF, timeout)
-    atomic_add(signal.address + WORD, -1)
+    primitives.atomic_add(signal.address + WORD, -1)
 
 
 @compiled
 def raise_signal(signal: Signal) -> None:
-    atomic_add(signal.address, 1)
-    fence()
+    primitives.atomic_add(signal.address, 1)
+    primitives.fence()
     if signal.sleepers:
         _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAKE_PRIVATE, 2**31 - 1, 0)
 
@@ -97,11 +96,14 @@ def ring(doorbell: int) -> None:
 
 
 @compiled
-def sleep(doorbell: int, other: int, nanoseconds: int) -> None:
-    """Sleep until an eventfd rings or another descriptor (-1: none) is readable."""
-    pollfds = words(stack_words())
-    pollfds[0] = doorbell | _POLLIN << 32
-    pollfds[1] = other & 0xFFFFFFFF | _POLLIN << 32
-    _ppoll(pollfds.address, 2, _fill(view(Timespec, stack_words()), nanoseconds), 0)
+def sleep(doorbell: int, others: int, count: int, nanoseconds: int) -> None:
+    """Sleep until the eventfd `doorbell` rings, another descriptor is readable, or time is up.
+
+    `others` is the address of `count` descriptors, at most 256, a word each. -1 is ignored.
+    """
+    pollfds = words(stack_page())  # each struct pollfd is one word: fd, events, revents
+    for index in range(count + 1):
+        pollfds[index] = (words(others)[index - 1] if index else doorbell) & _FD | _POLLIN << 32
+    _ppoll(pollfds.address, count + 1, _timespec(stack_words(), nanoseconds), 0)
     if pollfds[0] >> 48:
         _eventfd_read(doorbell, stack_words())

@@ -6,7 +6,7 @@ copy comes first.
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import FOREVER, MICROSECOND
-from bpcm_transport.network.layout import Ack, Fragment, Path, StripedLane
+from bpcm_transport.network.layout import Ack, Fragment, Path, Sent, StripedLane
 from bpcm_transport.network.pacing import charge, pacing_delay
 from bpcm_transport.network.receiving import ACK_DELAY
 from bpcm_transport.network.scheduler import (
@@ -44,7 +44,7 @@ def hedge(lane: StripedLane, time: int) -> int:
     if lane.acked_arrival > due + LATE or is_far_off:
         _duplicate_from(lane, slow, time)
     elif time > due + LATE:
-        index = fastest_path(lane, 0, time)
+        index = fastest_path(lane, 0, first.avoided_rails, time)
         if not in_flight(lane.paths[index]):
             # Does the peer still lack it?
             transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
@@ -60,12 +60,12 @@ def _duplicate_from(lane: StripedLane, slow: int, time: int) -> None:
         fragment = fragment_at(lane, number)
         if fragment.path != slow or fragment.resent:
             continue
-        index = fastest_path(lane, fragment.nbytes, time)
+        index = fastest_path(lane, fragment.nbytes, fragment.avoided_rails, time)
         other = lane.paths[index]
         # Only one copy's use of the payload can be kept track of.
-        if index == slow or (fragment.by_reference and path.rail.pending_requests):
+        if index == slow or (fragment.outcome >= Sent.BY_REFERENCE and path.rail.pending_requests):
             return
-        if other.rail.bit & lane.shunned_rails or pacing_delay(other.rail, True, time):
+        if other.rail.bit & fragment.avoided_rails or pacing_delay(other.rail, True, time):
             return
         if other.estimate.drained_at > time + QUANTUM:
             return

@@ -7,7 +7,7 @@ receiver can put them in order and drop repeats.
 
 from enum import IntEnum
 
-from bpcm_transport.lane import HEADER_BYTES, Lane, Loan, Transport
+from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
 from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 
 #: A lane has at most this many fragments, and this many bytes, that are not yet delivered.
@@ -183,21 +183,13 @@ class Fragment(Struct):
     unpacked_bytes: int
     copied: int
     on_device: int
+    avoided_rails: int
     #: The path that it was last given to; -1 if that has failed.
     path: int
     #: The path's `sent` just after, and whether the rail borrowed the payload or has it fetched.
     end_offset: int
-    by_reference: int
-    fetched: int
+    outcome: int
     resent: int
-
-
-class Early(Struct):
-    """A fragment that came before its turn. The header follows, then any copy of the payload."""
-
-    payload: int
-    nbytes: int
-    loan: Loan
 
 
 FRAGMENT_BYTES = Fragment.SIZE + HEADER_BYTES

@@ -6,8 +6,8 @@ from bpcm_transport.native.structs import view
 from bpcm_transport.native.system import FOREVER, MICROSECOND, now
 from bpcm_transport.network.failover import check_paths, disconnect
 from bpcm_transport.network.hedging import hedge
-from bpcm_transport.network.layout import Ack, Network, Rail, StripedLane
-from bpcm_transport.network.receiving import deliver_buffered, drop_buffered
+from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Rail, StripedLane
+from bpcm_transport.network.receiving import deliver_buffered, free_buffered
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, activate, release, transmit
 
 #: While packets keep coming, lanes are tended only this often, so acknowledgements cover several.
@@ -74,7 +74,8 @@ def abort(address: int) -> int:
                 disconnect(lane, index)
             lane.acknowledged = lane.sent
             release(lane)
-            drop_buffered(lane)
+            for place in range(WINDOW_FRAGMENTS):
+                free_buffered(lane, place)
     network.active = view(StripedLane, 0)
     return 0
 

@@ -1,33 +1,34 @@
-"""Takes packets from the rails and delivers their fragments once each, in order."""
+"""Takes packets from the rails, and delivers each fragment once, in order.
 
-from bpcm_transport.lane import HEADER_BYTES, Loan, give_back, keep
+Every packet also acknowledges the opposite direction at two levels. Per path, it says how many
+bytes have arrived, which the scheduler and failover go by. Per lane, it says how many fragments
+were delivered, which lets the sender release them. An acknowledgement gets a packet of its own only
+if no other packet has carried it by `Path.ack_at`.
+
+A fragment that comes early, or that the receiver refuses, waits in the reorder buffer. A duplicate
+is dropped. If one cannot be kept, the path's count of losses rises: the sender then fails the path
+and resends whatever it had not got through.
+"""
+
+from bpcm_transport.lane import BufferRef, ReceiveDescriptor, retain, retained_bytes, unref
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import invoke, move_bytes
+from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now, ring
+from bpcm_transport.network import layout
 from bpcm_transport.network.failover import note_round_trip
-from bpcm_transport.network.layout import (
-    FRAGMENT_HEAD_BYTES,
-    LOST,
-    UNCONNECTED,
-    WINDOW_FRAGMENTS,
-    Ack,
-    Early,
-    Network,
-    Packet,
-    Path,
-    StripedLane,
-)
+from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Packet, Path, StripedLane
 from bpcm_transport.network.scheduler import note_ack, note_arrival
 from bpcm_transport.network.sending import PROBE, activate, release
 from bpcm_transport.network.zeros import unpack
 
-#: How long an acknowledgement that nobody waits for may wait for a packet to ride on.
+#: A delayed acknowledgement waits this long for a packet to carry it.
 ACK_DELAY = 5 * MILLISECOND
+#: One fragment in this many is acknowledged without delay, to keep the sender's window open.
 ACK_EVERY = WINDOW_FRAGMENTS // 8
 
 
-def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, loan: int) -> int:
+def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, ref: int) -> int:
     network, packet = view(Network, address), view(Packet, head)
     if head_bytes < size_of(Packet) or packet.job != network.job:
         return 0
@@ -38,20 +39,36 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
         network.connecting[packet.source] = True
         ring(network.connection_doorbell)
-    if not lane or nbytes == UNCONNECTED or not 0 <= packet.path < lane.path_count:
+    if not lane or nbytes == layout.UNCONNECTED or not 0 <= packet.path < lane.path_count:
         return 0
 
     path, time = lane.paths[packet.path], now()
     activate(lane)
-    if nbytes == LOST:
+    if nbytes == layout.LOST:
         _report_loss(network, path, time)
         return 0
-    if packet.losses > path.their_losses:
-        path.their_losses, path.broken = packet.losses, True
     note_arrival(path.timing, packet, nbytes, time)
     path.received_bytes = max(path.received_bytes, packet.offset)
-    if loan:
+    if ref:
         path.fetched_bytes = max(path.fetched_bytes, packet.offset)
+    _process_ack(lane, path, packet, time)
+    if packet.ack != Ack.DELAYED:
+        path.ack_at = time
+        path.probed |= packet.number == PROBE
+    if packet.ack == Ack.IMMEDIATE:
+        lane.ack_requested = max(lane.ack_requested, packet.number + 1)
+    network.must_poll |= packet.ack == Ack.IMMEDIATE or lane.delivered < lane.ack_requested
+    if head_bytes == layout.FRAGMENT_HEAD_BYTES and nbytes <= path.rail.largest_fragment:
+        _schedule_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
+        if not _accept(lane, packet, payload, nbytes, view(BufferRef, ref)):
+            _report_loss(network, path, time)
+    return 0
+
+
+@compiled
+def _process_ack(lane: StripedLane, path: Path, packet: Packet, time: int) -> None:
+    if packet.losses > path.their_losses:
+        path.their_losses, path.broken = packet.losses, True
     path.acked_fetch = max(path.acked_fetch, packet.acked_fetch)
     if path.acked_bytes < packet.acked_bytes <= path.sent_bytes:
         note_ack(path, packet)
@@ -59,92 +76,80 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
         lane.acked_arrival = max(lane.acked_arrival, packet.acked_arrival)
     lane.acknowledged = max(lane.acknowledged, min(packet.delivered, lane.sent))
     release(lane)
-    if packet.ack != Ack.DELAYED:
-        path.ack_at = time
-        path.probed |= packet.number == PROBE
-    if packet.ack == Ack.IMMEDIATE:
-        lane.ack_requested = max(lane.ack_requested, packet.number + 1)
-    network.must_poll |= packet.ack == Ack.IMMEDIATE or lane.delivered < lane.ack_requested
-    if head_bytes == FRAGMENT_HEAD_BYTES and nbytes <= path.rail.largest_fragment:
-        _schedule_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
-        if packet.unpacked_bytes:
-            if not unpack(network.unpacked, packet.unpacked_bytes, payload, nbytes):
-                return 0
-            payload, nbytes, loan = network.unpacked, packet.unpacked_bytes, 0
-        header = head + size_of(Packet)
-        if not _take(lane, packet.number, header, payload, nbytes, view(Loan, loan)):
-            _report_loss(network, path, time)
-    return 0
 
 
 @compiled
 def _report_loss(network: Network, path: Path, time: int) -> None:
-    """The sender will give the path up, and send again all that was not delivered from it."""
     path.losses, path.ack_at, network.must_poll = path.losses + 1, time, True
 
 
 @compiled
-def _take(
-    lane: StripedLane, number: int, header: int, payload: int, nbytes: int, loan: Loan
-) -> bool:
-    """Deliver a fragment, keep it, or drop it as a duplicate. False if there is no memory."""
-    place = number % WINDOW_FRAGMENTS
+def _accept(lane: StripedLane, packet: Packet, payload: int, nbytes: int, ref: BufferRef) -> bool:
+    """Deliver, buffer or drop the packet's fragment. False if there is no memory to buffer it."""
+    number, place = packet.number, packet.number % WINDOW_FRAGMENTS
     if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.reorder_buffer[place]:
         return True
-    in_turn = number == lane.delivered
-    if in_turn and invoke(lane.deliver, lane.receiver, header, payload, nbytes, loan.address):
+    message, is_next = view(ReceiveDescriptor, stack_words()), number == lane.delivered
+    message.source, message.header = lane.peer, packet.address + size_of(Packet)
+    message.payload, message.nbytes, message.ref = payload, nbytes, ref
+    message.can_wait = message.is_senders_array = False
+    if packet.unpacked_bytes:
+        message.payload, message.nbytes, message.ref = 0, packet.unpacked_bytes, view(BufferRef, 0)
+        destination = _call_receiver(lane, lane.receiver.locate, message) if is_next else 0
+        message.payload = destination or lane.network.unpacked
+        if not unpack(message.payload, message.nbytes, payload, nbytes):
+            return True
+    if is_next and _call_receiver(lane, lane.receiver.deliver, message):
         lane.delivered += 1
         deliver_buffered(lane)
         return True
-    early = view(Early, malloc(size_of(Early) + HEADER_BYTES + (0 if loan else nbytes)))
-    if not early:
+    kept = malloc(size_of(ReceiveDescriptor) + retained_bytes(message))
+    if not kept:
         return False
-    move_bytes(early.address + size_of(Early), header, HEADER_BYTES)
-    early.nbytes, early.loan = nbytes, loan
-    early.payload = keep(early.address + size_of(Early) + HEADER_BYTES, payload, nbytes, loan)
-    lane.reorder_buffer[place] = early.address
+    retain(view(ReceiveDescriptor, kept), message, kept + size_of(ReceiveDescriptor))
+    lane.reorder_buffer[place] = kept
     lane.buffered += 1
     return True
 
 
 @compiled
+def _call_receiver(lane: StripedLane, function: int, message: ReceiveDescriptor) -> int:
+    """Call `deliver` or `locate` in `bpcm.engine.inbox`, on a copy that it may overwrite."""
+    copy = stack_words()
+    move_bytes(copy, message.address, size_of(ReceiveDescriptor))
+    return invoke(function, lane.receiver.address, copy)
+
+
+@compiled
 def deliver_buffered(lane: StripedLane) -> bool:
-    """Deliver the kept fragments whose turn has come."""
+    """Deliver the buffered fragments that are next in order. Returns whether there were any."""
     before = lane.delivered
     while lane.reorder_buffer[lane.delivered % WINDOW_FRAGMENTS]:
-        early = view(Early, lane.reorder_buffer[lane.delivered % WINDOW_FRAGMENTS])
-        header, loan = early.address + size_of(Early), early.loan
-        if not invoke(
-            lane.deliver, lane.receiver, header, early.payload, early.nbytes, loan.address
-        ):
+        place = lane.delivered % WINDOW_FRAGMENTS
+        kept = view(ReceiveDescriptor, lane.reorder_buffer[place])
+        if not _call_receiver(lane, lane.receiver.deliver, kept):
             break
-        _free_buffered(lane, lane.delivered % WINDOW_FRAGMENTS)
+        free_buffered(lane, place)
         lane.delivered += 1
     if lane.delivered == before:
         return False
-    # Their senders have heard that they landed, but not yet that they were delivered.
+    # The sender knows that they arrived, but cannot release them until it hears of their delivery.
     for index in range(lane.path_count):
         if lane.paths[index].up:
-            _schedule_ack(lane.paths[index], 1)
+            _schedule_ack(lane.paths[index], 1)  # a time long past, as 0 means "none is due"
             break
     return True
 
 
 @compiled
-def drop_buffered(lane: StripedLane) -> None:
-    for place in range(WINDOW_FRAGMENTS):
-        if lane.reorder_buffer[place]:
-            _free_buffered(lane, place)
-
-
-@compiled
-def _free_buffered(lane: StripedLane, place: int) -> None:
-    give_back(view(Early, lane.reorder_buffer[place]).loan)
-    free(lane.reorder_buffer[place])
-    lane.reorder_buffer[place] = 0
-    lane.buffered -= 1
+def free_buffered(lane: StripedLane, place: int) -> None:
+    if lane.reorder_buffer[place]:
+        unref(view(ReceiveDescriptor, lane.reorder_buffer[place]).ref)
+        free(lane.reorder_buffer[place])
+        lane.reorder_buffer[place] = 0
+        lane.buffered -= 1
 
 
 @compiled
 def _schedule_ack(path: Path, due: int) -> None:
-    path.ack_at = min(path.ack_at, due) if path.ack_at else due
+    path.ack_at = min(path.ack_at or due, due)

@@ -45,7 +45,7 @@ def in_flight(path: Path) -> int:
 
 
 @compiled
-def fastest_path(lane: StripedLane, nbytes: int, time: int) -> int:
+def fastest_path(lane: StripedLane, nbytes: int, avoided_rails: int, time: int) -> int:
     """Its index, or -1 if none is up."""
     best, best_finish, nearest = -1, 0, 2**62
     for index in range(lane.path_count):
@@ -66,7 +66,7 @@ def fastest_path(lane: StripedLane, nbytes: int, time: int) -> int:
             )
             if in_flight(path) and time - path.silent_since > patience + finish:
                 finish = time - path.silent_since  # it is late, and may be as late again
-            if path.rail.bit & lane.shunned_rails:
+            if path.rail.bit & avoided_rails:
                 finish += FOREVER
             if best < 0 or finish < best_finish:
                 best, best_finish = index, finish

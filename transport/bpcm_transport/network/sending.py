@@ -1,10 +1,11 @@
 """Cuts messages into fragments, gives them to paths, and keeps them until they are delivered."""
 
-from bpcm_transport.lane import FULL, HEADER_BYTES
+from bpcm_transport.lane import FULL, HEADER_BYTES, SendDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now
+from bpcm_transport.network import scheduler
 from bpcm_transport.network.layout import (
     FRAGMENT_BYTES,
     FRAGMENT_HEAD_BYTES,
@@ -19,17 +20,7 @@ from bpcm_transport.network.layout import (
     StripedLane,
 )
 from bpcm_transport.network.pacing import charge, pacing_delay, resume_by
-from bpcm_transport.network.scheduler import (
-    BULK_BYTES,
-    QUEUE_TIME,
-    SMALLEST_FRAGMENT,
-    discount_history,
-    fastest_path,
-    fragment_bytes,
-    in_flight,
-    is_full,
-    note_sent,
-)
+from bpcm_transport.network.scheduler import BULK_BYTES, QUEUE_TIME, SMALLEST_FRAGMENT, in_flight
 from bpcm_transport.network.zeros import LARGEST_BITMAP, is_worth_packing, pack
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
@@ -43,61 +34,62 @@ IDLE_PATH_AFTER, CONNECT_GRACE = 50 * MILLISECOND, 500 * MILLISECOND
 ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 
 
-def send(address: int, header: int, payload: int, nbytes: int) -> int:
-    lane = view(StripedLane, address)
+def send(address: int, descriptor: int) -> int:
+    lane, message = view(StripedLane, address), view(SendDescriptor, descriptor)
     if lane.sent - lane.released >= WINDOW_FRAGMENTS or lane.undelivered_bytes >= WINDOW_BYTES:
         return FULL
-    time = now()
-    index = fastest_path(lane, nbytes, time)
+    time, is_bulk = now(), message.nbytes >= BULK_BYTES
+    index = scheduler.fastest_path(lane, message.nbytes, message.avoided_rails, time)
     if index < 0:
         return FULL
-    pause = pacing_delay(lane.paths[index].rail, nbytes >= BULK_BYTES, time)
-    if lane.paths[index].rail.bit & lane.shunned_rails:  # the others may just not be up yet
-        pause = max(pause, lane.first_heard_at + CONNECT_GRACE - time)
-    if pause:
-        resume_by(lane.network, time + pause)
+    path, fragment = lane.paths[index], fragment_at(lane, lane.sent)
+    delay = pacing_delay(path.rail, is_bulk, time)
+    if path.rail.bit & message.avoided_rails:  # the preferred rails may still be connecting
+        delay = max(delay, lane.first_heard_at + CONNECT_GRACE - time)
+    if delay:
+        resume_by(lane.network, time + delay)
         return FULL
-    if nbytes >= BULK_BYTES and is_full(lane.paths[index], time):
+    if is_bulk and scheduler.is_full(path, time):
         return FULL
-    fragment = fragment_at(lane, lane.sent)
-    move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    if not _fill(lane, lane.paths[index], fragment, payload, nbytes):
+    if not _fill(fragment, lane, path, message):
         resume_by(lane.network, time + MEMORY_RETRY)
         return FULL
-    is_bulk, nbytes = nbytes >= BULK_BYTES, fragment.unpacked_bytes or fragment.nbytes
+    taken = fragment.unpacked_bytes or fragment.nbytes
     lane.sent += 1
-    lane.undelivered_bytes += nbytes
-    lane.ticket = 0 if fragment.copied else lane.sent
-    ack = Ack.IMMEDIATE if lane.ticket else Ack.WHEN_IDLE if is_bulk else Ack.DELAYED
+    lane.undelivered_bytes += taken
+    message.ticket = 0 if fragment.copied else lane.sent
+    ack = Ack.IMMEDIATE if message.ticket else Ack.WHEN_IDLE if is_bulk else Ack.DELAYED
     transmit(lane, index, lane.sent - 1, ack, time)
-    charge(lane.paths[index], fragment.nbytes, time)
-    other = lane.sent % lane.path_count
-    if other != index:
+    charge(path, fragment.nbytes, time)
+    other = lane.sent % lane.path_count  # each path in turn
+    if other != index and not lane.paths[other].rail.bit & message.avoided_rails:
         _measure_if_idle(lane, other, is_bulk, time)
-    return nbytes
+    return taken
 
 
 @compiled
-def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbytes: int) -> bool:
-    """False if a small payload cannot be copied: it may lie on the caller's stack.
+def _fill(fragment: Fragment, lane: StripedLane, path: Path, message: SendDescriptor) -> bool:
+    """Make a fragment of the message's first bytes: packed, copied, or by reference.
 
-    A larger one goes as it is when there is no memory to pack or copy it.
+    Without memory a large payload goes by reference. A small one may lie on the caller's stack and
+    must be copied, so the result is then False.
     """
-    room = fragment_bytes(lane, path, nbytes)
+    payload, nbytes = message.payload, min(message.nbytes, LARGEST_FRAGMENT)
+    room = scheduler.fragment_bytes(lane, path, message.nbytes)
+    move_bytes(fragment.address + size_of(Fragment), message.header, HEADER_BYTES)
     fragment.payload, fragment.nbytes, fragment.unpacked_bytes = payload, room, 0
-    fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
-    nbytes = min(nbytes, LARGEST_FRAGMENT)
-    if lane.from_device:
+    fragment.on_device, fragment.avoided_rails = message.on_device, message.avoided_rails
+    fragment.copied = fragment.resent = False
+    if message.on_device:
         return True
+    prefers_copy = message.latency_bound != 0 and path.rail.kernel_copies != 0
     if nbytes > COPY_UP_TO and lane.network.skips_zeros and is_worth_packing(lane, payload, nbytes):
         room = min(room, LARGEST_FRAGMENT - LARGEST_BITMAP)
         packed = malloc(room + LARGEST_BITMAP)
         if packed:
             fragment.payload, fragment.copied = packed, True
             fragment.nbytes, fragment.unpacked_bytes = pack(packed, room, payload, nbytes)
-    elif room <= COPY_UP_TO or (
-        lane.hurried and path.rail.kernel_copies and nbytes <= LATENCY_COPY_UP_TO
-    ):
+    elif room <= COPY_UP_TO or (prefers_copy and nbytes <= LATENCY_COPY_UP_TO):
         copy = malloc(room)
         if not copy:
             return nbytes > COPY_UP_TO
@@ -110,11 +102,11 @@ def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbyte
 def _measure_if_idle(lane: StripedLane, index: int, is_bulk: bool, time: int) -> None:
     """A path that is too slow to be chosen would otherwise never be seen to recover."""
     path = lane.paths[index]
-    if not path.up or path.standby or path.rail.bit & lane.shunned_rails or in_flight(path):
+    if not path.up or path.standby or in_flight(path):
         return
     too_slow = SMALLEST_FRAGMENT / path.estimate.rate > QUEUE_TIME / 2
     if is_bulk and too_slow and time - path.estimate.last_bulk_send > IDLE_PATH_AFTER:
-        discount_history(path)
+        scheduler.discount_history(path)
         transmit(lane, index, PADDING, Ack.IMMEDIATE, time)
     elif time - path.silent_since > IDLE_PATH_AFTER:
         transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
@@ -133,7 +125,7 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
     elif number == PADDING:
         nbytes = SMALLEST_FRAGMENT
     if number >= 0 or ack != Ack.DELAYED:
-        note_sent(path, head_bytes + nbytes, time)
+        scheduler.note_sent(path, head_bytes + nbytes, time)
     if ack == Ack.IMMEDIATE:
         path.ack_requested = path.sent_bytes
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
@@ -157,9 +149,7 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
         )
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
-        fragment.path, fragment.end_offset = index, path.sent_bytes
-        fragment.fetched = outcome == Sent.FETCHED
-        fragment.by_reference = fragment.fetched or outcome == Sent.BY_REFERENCE
+        fragment.path, fragment.end_offset, fragment.outcome = index, path.sent_bytes, outcome
     activate(lane)
 
 
@@ -168,7 +158,7 @@ def resend_unassigned(lane: StripedLane, time: int) -> None:
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path < 0:
-            index = fastest_path(lane, fragment.nbytes, time)
+            index = scheduler.fastest_path(lane, fragment.nbytes, fragment.avoided_rails, time)
             if index < 0:
                 return
             fragment.resent = True
@@ -181,9 +171,9 @@ def release(lane: StripedLane) -> None:
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
         # A second copy may still be waiting to be read, though the first has got through.
-        if fragment.path >= 0 and fragment.by_reference:
+        if fragment.path >= 0 and fragment.outcome >= Sent.BY_REFERENCE:
             path = lane.paths[fragment.path]
-            read_until = path.acked_fetch if fragment.fetched else path.acked_bytes
+            read_until = path.acked_fetch if fragment.outcome == Sent.FETCHED else path.acked_bytes
             if (fragment.resent or path.rail.retransmits) and read_until < fragment.end_offset:
                 return
         if fragment.copied:

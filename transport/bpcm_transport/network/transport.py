@@ -2,28 +2,29 @@
 
 import os
 import select
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bpcm_transport.lane import TransportError
+from bpcm_transport.lane import Receiver, TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.native.system import MILLISECOND
-from bpcm_transport.network import progress, receiving, scheduler, sending
-from bpcm_transport.network.layout import (
-    FRAGMENT_BYTES,
-    LARGEST_FRAGMENT,
-    WINDOW_FRAGMENTS,
-    Network,
-    Path,
-    Rail,
-    StripedLane,
-)
+from bpcm_transport.network import layout, progress, receiving, scheduler, sending
+from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Path, Rail, StripedLane
 
 MOST_RAILS = 63
 DEAD_AFTER, NEVER_UP_AFTER = 300 * MILLISECOND, 2000 * MILLISECOND
+
+
+class RailBinding(NamedTuple):
+    """The fields of `Rail` that tie a rail to its transport. A driver is opened with them."""
+
+    arrive: int
+    network: int
+    bit: int
 
 
 class RailDriver(Protocol):
@@ -77,11 +78,16 @@ class PathReport(NamedTuple):
 
 
 class NetworkTransport:
-    def __init__(self, job: int, rank: int, size: int, skips_zeros: bool) -> None:
+    def __init__(
+        self, job: int, rank: int, size: int, skips_zeros: bool, receiver: Receiver
+    ) -> None:
         self.rails: dict[str, RailDriver] = {}
         self.lanes: dict[int, StripedLane] = {}
         self.routes: dict[int, list[Route]] = {}
-        self._memory: list[object] = []
+        self._receiver = receiver
+        self._remote_addresses: list[object] = []  # kept alive for the paths that point to them
+        #: An eventfd that rings when `connecting_peers` has a new one.
+        self.connection_doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._troubled = np.zeros(size, np.int64)
         self._connecting = np.zeros(size, np.int64)
         self._events = select.epoll()
@@ -96,33 +102,34 @@ class NetworkTransport:
             rails=Array.new(int, MOST_RAILS),
             lanes=Array.new(int, size),
             connecting=Array.over(int, self._connecting),
-            connection_doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
+            connection_doorbell=self.connection_doorbell,
             troubled=Array.over(int, self._troubled),
             padding=Array.new(int, scheduler.SMALLEST_FRAGMENT // 8),
             skips_zeros=skips_zeros,
-            unpacked=Array.new(int, LARGEST_FRAGMENT // 8),
+            unpacked=Array.new(int, layout.LARGEST_FRAGMENT // 8),
         )
-        self._send = callback(sending.send)
+        self._send, self._arrive = callback(sending.send), callback(receiving.arrive)
         self._add_lane = entry_point(progress.add_lane)
 
-    def add_rail(self, name: str, driver: RailDriver) -> None:
-        index, rail = len(self.rails), driver.state
+    def add_rail(self, name: str, open_driver: Callable[[RailBinding], RailDriver]) -> None:
+        index = len(self.rails)
+        driver = open_driver(RailBinding(self._arrive, self.state.address, 1 << index))
         if index == MOST_RAILS:
             driver.close()
             raise TransportError(f"a rank can use at most {MOST_RAILS} rails")
-        rail.arrive, rail.network = callback(receiving.arrive), self.state.address
-        rail.bit, self.rails[name] = 1 << index, driver
+        self.rails[name] = driver
         for descriptor in driver.descriptors:
             self._events.register(descriptor, select.EPOLLIN)
-        self.state.rails[index] = rail.address
+        self.state.rails[index] = driver.state.address
         self.state.rail_count = index + 1
 
     def make_lane(self, peer: int, routes: Sequence[Route]) -> StripedLane:
         """It connects once it has a receiver and is passed to `start`."""
-        send_window = np.zeros(WINDOW_FRAGMENTS * FRAGMENT_BYTES, np.uint8)
+        send_window = np.zeros(WINDOW_FRAGMENTS * layout.FRAGMENT_BYTES, np.uint8)
         lane = StripedLane.new(
             peer=peer,
             send=self._send,
+            receiver=self._receiver,
             network=self.state.address,
             paths=Array.new(Path, len(routes) + 1),
             largest_fragment=min(rail.state.largest_fragment for rail in self.rails.values()),
@@ -137,7 +144,7 @@ class NetworkTransport:
     def add_path(self, peer: int, route: Route) -> None:
         """A lane that has started has room for one more, and must then be started again."""
         lane, remote = self.lanes[peer], np.frombuffer(route.remote, np.uint8).copy()
-        self._memory.append(remote)
+        self._remote_addresses.append(remote)
         path = lane.paths[lane.path_count]
         path.rail, path.remote = self.rails[route.rail].state, remote.ctypes.data
         path.estimate.rate = (route.bytes_per_second or 0) / 1e9 or scheduler.FIRST_RATE
@@ -173,9 +180,23 @@ class NetworkTransport:
             p.up and p.rail.retransmits and (p.ack_at or p.rail.unacked_packets) for p in paths
         )
 
+    def confirm_alive(self, peer: int) -> None:
+        """Record that the peer is known to be running, so that its silent paths count as failed."""
+        self.lanes[peer].confirmed_alive_at = time.monotonic_ns()
+
+    def silent_since(self, peer: int) -> int:
+        """Since when (`time.monotonic_ns`) an answer from the peer has been outstanding; or 0."""
+        return self.lanes[peer].silent_since
+
+    def has_answered(self, peer: int) -> bool:
+        return self.lanes[peer].heard_at != 0
+
+    def has_working_rail(self, peer: int) -> bool:
+        """Whether a path to the peer is up, other than a standby path."""
+        return self.lanes[peer].paths_up > 0
+
     def has_hung_up(self, peer: int) -> bool:
-        lane = self.lanes[peer]
-        return lane.heard_at != 0 and not any(path.up for path in self.report([peer]))
+        return self.has_answered(peer) and not any(path.up for path in self.report([peer]))
 
     def report(self, peers: Iterable[int] | None = None) -> list[PathReport]:
         return [
@@ -201,7 +222,7 @@ class NetworkTransport:
         self._events.close()
         for rail in self.rails.values():
             rail.close()
-        os.close(self.state.connection_doorbell)
+        os.close(self.connection_doorbell)
 
 
 def _is_dead(lane: StripedLane, path: Path) -> bool:

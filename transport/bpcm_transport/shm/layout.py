@@ -51,6 +51,8 @@ class ShmLane(Lane):
     their_doorbell: int
     our_arena: int
     our_arena_bytes: int
+    their_arena: int
+    their_arena_bytes: int
     sent_slots: int
     sent_data: int
     #: With `released`, the peer's `Receipts` as last read.

@@ -4,9 +4,16 @@ A payload that lies in the sender's arena is lent: the receiver reads it where i
 copied into the ring.
 """
 
-from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES
+from bpcm_transport.lane import (
+    FULL,
+    GRAIN,
+    HEADER_BYTES,
+    BufferRef,
+    ReceiveDescriptor,
+    SendDescriptor,
+)
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import fence, invoke, move_bytes
+from bpcm_transport.native.primitives import fence, invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import FOREVER, ring
 from bpcm_transport.shm.layout import (
@@ -27,8 +34,9 @@ BY_REFERENCE_FROM = 4096
 LARGEST_COPY = DATA_BYTES // 4
 
 
-def send(address: int, header: int, payload: int, nbytes: int) -> int:
-    lane = view(ShmLane, address)
+def send(address: int, descriptor: int) -> int:
+    lane, message = view(ShmLane, address), view(SendDescriptor, descriptor)
+    payload, nbytes = message.payload, message.nbytes
     offset = payload - lane.our_arena
     by_reference = nbytes >= BY_REFERENCE_FROM and 0 <= offset <= lane.our_arena_bytes - nbytes
     start = end = lane.sent_data
@@ -46,12 +54,12 @@ def send(address: int, header: int, payload: int, nbytes: int) -> int:
     slot = _slot(lane.our_ring, lane.sent_slots)
     if not by_reference:
         move_bytes(_copied_payload(lane.our_ring, slot, start, nbytes), payload, nbytes)
-    move_bytes(slot.address + size_of(Slot), header, HEADER_BYTES)
+    move_bytes(slot.address + size_of(Slot), message.header, HEADER_BYTES)
     slot.nbytes, slot.position = nbytes, ~offset if by_reference else start
     lane.sent_slots += 1
     lane.sent_data = end
     slot.sequence = lane.sent_slots
-    lane.ticket = lane.sent_slots if by_reference else 0
+    message.ticket = lane.sent_slots if by_reference else 0
     if by_reference:
         lane.last_ticket, lane.awaits_release = lane.sent_slots, True
     _wake_peer(lane)
@@ -98,17 +106,19 @@ def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
     cursor = view(ReadCursor, lane.our_ring)
     slot = _slot(lane.their_ring, cursor.slots)
     position, nbytes = slot.position, slot.nbytes
-    if position < 0:
-        payload = lane.their_arena + ~position
+    message, by_reference = view(ReceiveDescriptor, stack_words()), position < 0
+    if by_reference:
+        message.payload = lane.their_arena + ~position
     else:
-        payload = _copied_payload(lane.their_ring, slot, position, nbytes)
-    header = slot.address + size_of(Slot)
-    lane.refused = not invoke(lane.deliver, lane.receiver, header, payload, nbytes, 0)
+        message.payload = _copied_payload(lane.their_ring, slot, position, nbytes)
+    message.source, message.header, message.nbytes = lane.peer, slot.address + size_of(Slot), nbytes
+    message.ref, message.can_wait, message.is_senders_array = view(BufferRef, 0), True, by_reference
+    lane.refused = not invoke(lane.receiver.deliver, lane.receiver.address, message.address)
     if lane.refused:
         return False
-    if position < 0 and lane.their_status.aborted:
-        transport.spoiled_by = lane.peer + 1
-    if position >= 0 and nbytes > INLINE_BYTES:
+    if by_reference and lane.their_status.aborted:
+        transport.aborted_peer = lane.peer + 1
+    if not by_reference and nbytes > INLINE_BYTES:
         cursor.data = position + nbytes
     cursor.slots += 1
     _wake_peer(lane)

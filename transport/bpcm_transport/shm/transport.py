@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from bpcm_transport.lane import Lane
+from bpcm_transport.lane import Lane, Receiver
 from bpcm_transport.native.jit import callback
 from bpcm_transport.native.structs import Array
 from bpcm_transport.shm import memory, rings
@@ -21,9 +21,11 @@ class SharedMemory:
         local_ranks: Sequence[int],
         doorbell: int,
         timeout: float,
+        receiver: Receiver,
     ) -> None:
         peers = [peer for peer in local_ranks if peer != rank]
         self._rank, self._local_ranks, self._doorbell = rank, local_ranks, doorbell
+        self._receiver = receiver
         self.lanes: dict[int, Lane] = {}
         self._doorbells: list[int] = []
         with ExitStack() as memfds:
@@ -33,14 +35,14 @@ class SharedMemory:
             ]
             for descriptor in ours:
                 memfds.callback(os.close, descriptor)
-            outbox, self.arena = memory.Mapping(ours[0], writable=True), memory.Arena(ours[1])
-            self._mappings = [outbox]
+            self._mappings = [memory.Mapping(ours[0], writable=True)]  # our outbox comes first
+            self.arena = memory.Arena(ours[1])
             self.state = ShmTransport.new(
                 poll=callback(rings.poll),
                 arm=callback(rings.arm),
                 abort=callback(rings.abort),
                 descriptor=-1,
-                status=Status(outbox.address),
+                status=Status(self._mappings[0].address),
                 lanes=Array.new(ShmLane, len(local_ranks)),
                 lane_count=len(peers),
             )
@@ -49,19 +51,16 @@ class SharedMemory:
                 *descriptors, their_doorbell = theirs[peer]
                 for descriptor in descriptors:
                     memfds.callback(os.close, descriptor)
-                their_outbox = memory.Mapping(descriptors[0], writable=False)
-                their_arena = memory.Mapping(descriptors[1], writable=True)
-                self._mappings += [their_outbox, their_arena]
+                outbox = memory.Mapping(descriptors[0], writable=False)
+                arena = memory.Mapping(descriptors[1], writable=True)
+                self._mappings += [outbox, arena]
                 self._doorbells.append(their_doorbell)
-                self.lanes[peer] = self._lane(
-                    index, peer, their_outbox, their_arena, their_doorbell
-                )
+                self.lanes[peer] = self._lane(index, peer, outbox, arena, their_doorbell)
 
     def make_loopback(self) -> Lane:
         """The lane from this rank to itself. It is polled after `start_loopback`."""
-        return self._lane(
-            len(self.lanes), self._rank, self._mappings[0], self.arena, self._doorbell
-        )
+        outbox = self._mappings[0]
+        return self._lane(len(self.lanes), self._rank, outbox, self.arena, self._doorbell)
 
     def start_loopback(self) -> None:
         self.state.lane_count = len(self.lanes) + 1
@@ -71,7 +70,7 @@ class SharedMemory:
     ) -> Lane:
         """The last three are the peer's."""
         lane, ring_of = self.state.lanes[index], self._local_ranks.index
-        lane.peer, lane.send, lane.waits_in_place = peer, callback(rings.send), True
+        lane.peer, lane.send, lane.receiver = peer, callback(rings.send), self._receiver
         lane.our_ring = self._mappings[0].address + PAGE + ring_of(peer) * RING_BYTES
         lane.their_ring = outbox.address + PAGE + ring_of(self._rank) * RING_BYTES
         lane.their_status, lane.their_doorbell = Status(outbox.address), doorbell

@@ -7,7 +7,7 @@ Over TCP a payload comes with its head. Over RDMA a large one is fetched by the 
 from the sender's array into a landing buffer, which is registered once and used again and again.
 """
 
-from bpcm_transport.lane import GRAIN, Loan
+from bpcm_transport.lane import GRAIN, BufferRef
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import (
     I8,
@@ -52,7 +52,7 @@ _ERR_HANDLING_MODE_PEER = 1
 _ERR_BUSY = -15
 
 
-class ReceiveBuffer(Loan):
+class ReceiveBuffer(BufferRef):
     """A buffer for one fetched payload. The packet's head follows."""
 
     next: "ReceiveBuffer"
@@ -194,7 +194,7 @@ def on_fetched(request: int, status: int, nbytes: int, address: int) -> int:
         )
     else:
         _report_loss(rail, head, buffer.head_bytes)
-    buffer.holders -= 1
+    buffer.count -= 1
     _request_free(request)
     return 0
 
@@ -226,12 +226,12 @@ def _fetch(
             return
         buffer.start = (buffer.address + BUFFER_STRUCT_BYTES + GRAIN) // GRAIN * GRAIN
         buffer.on_device, buffer.next, rail.host_buffers = False, rail.host_buffers, buffer
-    buffer.rail, buffer.holders, buffer.head_bytes, buffer.nbytes = rail, 1, head_bytes, nbytes
+    buffer.rail, buffer.count, buffer.head_bytes, buffer.nbytes = rail, 1, head_bytes, nbytes
     move_bytes(buffer.address + size_of(ReceiveBuffer), head, head_bytes)
     fields = _NO_IMMEDIATE_COMPLETION | (0 if buffer.on_device else _FIELD_MEMORY_TYPE)
     params = _params(stack_words(), fields, 0, rail.on_fetched, buffer.address)
     if _am_fetch(rail.worker, data, buffer.start, nbytes, params) < 0:
-        buffer.holders = 0
+        buffer.count = 0
         _report_loss(rail, head, head_bytes)
 
 
@@ -242,7 +242,7 @@ def _report_loss(rail: UcxRail, head: int, head_bytes: int) -> None:
 
 @compiled
 def _first_free(buffer: ReceiveBuffer) -> ReceiveBuffer:
-    while buffer and buffer.holders:
+    while buffer and buffer.count:
         buffer = buffer.next
     return buffer
 

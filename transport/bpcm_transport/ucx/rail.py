@@ -2,13 +2,16 @@
 
 import ctypes
 import os
+import struct
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.network.layout import LARGEST_FRAGMENT
+from bpcm_transport.network.transport import RailBinding
 from bpcm_transport.ucx import messages, sockets
 from bpcm_transport.ucx.library import libucp, ucxx
 
@@ -43,26 +46,9 @@ _FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
 _SETTLING_SECONDS = 2.0
 _FIXED = ("TLS", "NET_DEVICES", "TCP_PORT_RANGE", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
-
-
-class _HandlerParams(ctypes.Structure):
-    """ucp_am_handler_param_t"""
-
-    _fields_ = (
-        ("mask", ctypes.c_uint64),
-        ("id", ctypes.c_uint),
-        ("flags", ctypes.c_uint32),
-        ("callback", ctypes.c_void_p),
-        ("argument", ctypes.c_void_p),
-    )
-
-
-class _MapParams(ctypes.Structure):
-    """The first fields of ucp_mem_map_params_t."""
-
-    _fields_ = (("mask", ctypes.c_uint64), ("start", ctypes.c_void_p), ("length", ctypes.c_size_t))
-
-
+#: ucp_am_handler_param_t (mask, id, flags, callback, argument), and the start of
+#: ucp_mem_map_params_t (mask, address, length).
+_HANDLER_PARAMS, _MAP_PARAMS = struct.Struct("QIIPP"), struct.Struct("QPN")
 _ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG, _MAP_ADDRESS_AND_LENGTH = 15, 1, 3
 
 
@@ -87,10 +73,30 @@ class RailSpec(NamedTuple):
         return settings | {"NET_DEVICES": ",".join(devices), "TCP_PORT_RANGE": ports}
 
 
+class UcxContexts:
+    """Keeps the UCX contexts of closed rails for later ones. Any thread may use it.
+
+    UCXX creates contexts without `mt_workers_shared`, so UCX does not lock them. Opening a worker
+    would race with the thread that polls another, so a context serves one rail at a time.
+    """
+
+    def __init__(self) -> None:
+        # By a rail's settings. No lock is needed, as `setdefault`, `pop` and `append` are atomic.
+        self._idle: dict[object, list[Any]] = {}
+
+    def acquire(self, spec: RailSpec) -> Any:
+        with suppress(KeyError, IndexError):
+            return self._idle[frozenset(spec.settings().items())].pop()
+        return _open_context(spec)
+
+    def release(self, spec: RailSpec, context: Any) -> None:
+        self._idle.setdefault(frozenset(spec.settings().items()), []).append(context)
+
+
 class UcxRailDriver:
-    def __init__(self, spec: RailSpec) -> None:
+    def __init__(self, spec: RailSpec, contexts: UcxContexts, binding: RailBinding) -> None:
         self.transport = "rdma" if spec.verbs_device else "tcp"
-        self._context = _open_context(spec)
+        self._spec, self._contexts, self._context = spec, contexts, contexts.acquire(spec)
         others = sockets.listeners()
         self._worker = _open_worker(self._context, spec)
         # UCX 1.21 crashes if both ends close a TCP connection while one has data queued. Endpoints
@@ -101,6 +107,7 @@ class UcxRailDriver:
         self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
         sockets.keep_accepted_alive(self.listeners)
         self.state = messages.UcxRail.new(
+            **binding._asdict(),
             connect=callback(messages.connect),
             disconnect=callback(messages.disconnect),
             send=callback(messages.send),
@@ -121,15 +128,18 @@ class UcxRailDriver:
             (messages.FROM_DEVICE, messages.on_device_message),
         ):
             how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
-            handler = _HandlerParams(*how, callback(function), self.state.address)
-            _call("ucp_worker_set_am_recv_handler", self._worker.handle, ctypes.byref(handler))
+            handler = _HANDLER_PARAMS.pack(*how, callback(function), self.state.address)
+            _call("ucp_worker_set_am_recv_handler", self._worker.handle, handler)
         self.descriptors = {_descriptor(worker) for worker in (self._worker, self._send_worker)}
         self._registered: list[ctypes.c_void_p] = []
 
     def register(self, address: int, nbytes: int) -> None:
         """UCX's cache then finds any part of this memory registered already."""
-        params, handle = _MapParams(_MAP_ADDRESS_AND_LENGTH, address, nbytes), ctypes.c_void_p()
-        _call("ucp_mem_map", self._context.handle, ctypes.byref(params), ctypes.byref(handle))
+        params, handle = (
+            _MAP_PARAMS.pack(_MAP_ADDRESS_AND_LENGTH, address, nbytes),
+            ctypes.c_void_p(),
+        )
+        _call("ucp_mem_map", self._context.handle, params, ctypes.byref(handle))
         self._registered.append(handle)
 
     @property
@@ -152,6 +162,7 @@ class UcxRailDriver:
         del self._worker, self._send_worker
         while self._registered:
             _call("ucp_mem_unmap", self._context.handle, self._registered.pop())
+        self._contexts.release(self._spec, self._context)
         del self._context
         self._free_buffers(self.state.address)
 
