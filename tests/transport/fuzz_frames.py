@@ -53,7 +53,7 @@ def frame_for(channel, chance, totals):
         *(0, TYPE_AND_VERSION << 32, 0, OUR_PORT | THEIR_PORT << 32),
         near(channel.expected + chance.choice([0, 0, 0, 1, 900]), 32)
         | near(channel.acknowledged + 1, 32) << 32,
-        near(channel.their_order + 1, 32) | near(channel.order, 32) << 32,
+        near(channel.their_send_order + 1, 32) | near(channel.send_order, 32) << 32,
         near(channel.their_epoch, 16)
         | near(channel.epoch, 16) << 16
         | near(99, 16) << 32

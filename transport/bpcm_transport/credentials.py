@@ -1,4 +1,4 @@
-"""Who is at the other end of a Unix socket, by the kernel's word."""
+"""Asks the kernel who is at the other end of a Unix socket."""
 
 import socket
 import struct
@@ -7,7 +7,7 @@ _UCRED = struct.Struct("iII")
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """Its user and its process."""
+    """The peer's user id and process id."""
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     pid, uid, _ = _UCRED.unpack(raw)
     return uid, pid

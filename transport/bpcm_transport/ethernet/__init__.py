@@ -1,8 +1,6 @@
-"""A rail of raw Ethernet frames. docs/link-layer.md has the format.
+"""A rail of raw Ethernet frames, whose public name is "link". docs/link-layer.md has the format.
 
-A **channel** joins our port to one of a peer's, and carries a numbered stream of **frames** each
-way. A **message** is one of the striped lane's packets, its head and then its payload.
-
-Reading downwards: `rail` (Python) -> `callbacks` -> `sending` -> `frames`; and for what comes in,
-`callbacks` -> `receiving`, which hands acknowledgements to `recovery`.
+A **channel** joins our **port** to one of a peer's. It cuts the lane's packets into numbered
+**frames**, and delivers the packets reliably and in order; `recovery` explains how. `callbacks` is
+the interface to the lane. It calls `sending` and `receiving`, which use `frames` and `recovery`.
 """

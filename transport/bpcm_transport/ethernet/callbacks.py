@@ -1,45 +1,24 @@
-"""The rail interface, on channels."""
+"""The `Rail` callbacks of raw Ethernet. An endpoint is a `Channel`."""
 
 import socket
 
-from bpcm_transport.ethernet.layout import (
-    BLOCK_BYTES,
-    BUCKETS,
-    FIRST_NUMBER,
-    SMALLEST_FRAME,
-    WINDOW,
-    Address,
-    Channel,
-    EthernetRail,
-    Frame,
-    Outgoing,
-)
+from bpcm_transport.ethernet import layout, recovery
+from bpcm_transport.ethernet.layout import BUCKETS, WINDOW, Channel, EthernetRail, Frame, Outgoing
 from bpcm_transport.ethernet.receiving import channel_to, receive, start_receiving
-from bpcm_transport.ethernet.recovery import (
-    FIRST_WINDOW_BYTES,
-    REORDERING,
-    free_packets,
-    timeout_at,
-)
+from bpcm_transport.ethernet.recovery import free_packets, timeout_at
 from bpcm_transport.ethernet.sending import acknowledge, flush, probe, probe_sizes
+from bpcm_transport.native import primitives
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import (
-    I32,
-    WORD,
-    external,
-    move_bytes,
-    stack_words,
-    zero_bytes,
-)
+from bpcm_transport.native.primitives import I32, WORD, external, move_bytes, stack_words
 from bpcm_transport.native.structs import Atomic, Struct, items, size_of, view, words
 from bpcm_transport.native.system import FOREVER, MICROSECOND, free, malloc, now, sleep
 from bpcm_transport.network.layout import Sent
 from bpcm_transport.network.sending import COPY_UP_TO
 
-#: After this many frames the engine has its turn, while what they brought is in the cache.
+#: A poll returns after this many frames, so that the engine uses their data while it is cached.
 FRAMES_IN_A_POLL = 64
-#: While the rest of a message is on its way, being woken for each frame would cost both the sender
-#: and the receiver more than the frame does. So the ring is looked at after a nap.
+#: Like interrupt coalescing: a wakeup for each frame costs more than the frame. So for COALESCE_FOR
+#: after a frame that left a packet incomplete, the rail sleeps for COALESCE_TIME between polls.
 COALESCE_TIME, COALESCE_FOR = 100 * MICROSECOND, 1000 * MICROSECOND
 _TP_STATUS_USER = 1  # TP_STATUS_USER
 _SOL_SOCKET, _SO_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
@@ -54,19 +33,17 @@ class RingSlot(Struct):
 
 
 def connect(address: int, remote: int) -> int:
-    rail, peer = view(EthernetRail, address), view(Address, remote)
+    rail, peer = view(EthernetRail, address), view(layout.Address, remote)
     channel = channel_to(rail, peer.port) or _new_channel(rail, peer)
     if not channel:
         return 0
-    channel.epoch, channel.is_open = channel.epoch + 1, True
-    channel.acknowledged = channel.next_number = channel.next_packet = channel.send_order = (
-        FIRST_NUMBER
-    )
-    channel.frame_bytes = min(SMALLEST_FRAME, channel.largest_frame)
-    channel.window = channel.credit = FIRST_WINDOW_BYTES // channel.frame_bytes
-    channel.first_queued = channel.size_probes = channel.next_size_probe_at = (
-        channel.recovery_point
-    ) = 0
+    channel.epoch += 1
+    channel.acknowledged = channel.next_number = layout.FIRST_NUMBER
+    channel.next_packet = channel.send_order = layout.FIRST_NUMBER
+    channel.frame_bytes = min(layout.SMALLEST_FRAME, channel.largest_frame)
+    channel.window = channel.credit = recovery.FIRST_WINDOW_BYTES // channel.frame_bytes
+    channel.first_queued = channel.recovery_point = 0
+    channel.size_probes = channel.next_size_probe_at = 0
     channel.slow_start, channel.timeouts, channel.blocked_until = True, 0, 0
     return channel.address
 
@@ -76,38 +53,25 @@ def disconnect(address: int, endpoint: int) -> int:
     if channel.ack_at:
         acknowledge(channel)
     free_packets(channel, True)
-    channel.cutting, channel.is_open, channel.in_flight = view(Outgoing, 0), False, 0
+    channel.cutting, channel.in_flight = view(Outgoing, 0), 0
     channel.next_number = channel.acknowledged
     return 0
 
 
 def send(
-    address: int,
-    endpoint: int,
-    head: int,
-    head_bytes: int,
-    payload: int,
-    nbytes: int,
-    on_device: int,
+    address: int, endpoint: int, head: int, head_bytes: int, payload: int, nbytes: int, on_gpu: int
 ) -> int:
     rail, channel, time = view(EthernetRail, address), view(Channel, endpoint), now()
-    if on_device:
+    if on_gpu:
         return Sent.BROKEN.value
     by_reference = nbytes > COPY_UP_TO
-    packet = view(
-        Outgoing, malloc(size_of(Outgoing) + head_bytes + (0 if by_reference else nbytes))
-    )
+    copied_bytes = 0 if by_reference else nbytes
+    packet = view(Outgoing, malloc(size_of(Outgoing) + head_bytes + copied_bytes))
     if not packet:  # The lane reconnects, and sends the packet again.
         return Sent.BROKEN.value
-    packet.next = view(Outgoing, 0)
-    packet.number = channel.next_packet
-    packet.cut = 0
-    packet.end = 0
-    packet.head_bytes, packet.nbytes, packet.by_reference = (
-        head_bytes,
-        head_bytes + nbytes,
-        by_reference,
-    )
+    packet.next, packet.number = view(Outgoing, 0), channel.next_packet
+    packet.cut, packet.end, packet.by_reference = 0, 0, by_reference
+    packet.head_bytes, packet.nbytes = head_bytes, head_bytes + nbytes
     move_bytes(packet.address + size_of(Outgoing), head, head_bytes)
     packet.payload = payload if by_reference else packet.address + size_of(Outgoing) + head_bytes
     if not by_reference:
@@ -153,7 +117,7 @@ def arm(address: int) -> int:
     if now() < rail.mid_packet_at + COALESCE_FOR:
         sleep(-1, 0, 0, COALESCE_TIME)
         return 0
-    # A link that was set down leaves an error, which would wake every sleep until it is read.
+    # An interface that went down leaves a socket error, which ends every sleep until it is read.
     error = words(stack_words())
     error[1] = 4
     _getsockopt(rail.socket, _SOL_SOCKET, _SO_ERROR, error.address, error.address + WORD)
@@ -175,12 +139,12 @@ def free_channels(address: int) -> int:
 
 
 @compiled
-def _new_channel(rail: EthernetRail, peer: Address) -> Channel:
+def _new_channel(rail: EthernetRail, peer: layout.Address) -> Channel:
     nbytes = size_of(Channel) + WINDOW * (size_of(Frame) + 2 * WORD)
     channel = view(Channel, malloc(nbytes))
     if not channel:
         return channel
-    zero_bytes(channel.address, nbytes)
+    primitives.zero_bytes(channel.address, nbytes)
     channel.arrived = words(channel.address + size_of(Channel))
     channel.incoming = words(channel.arrived.address + WINDOW * WORD)
     channel.frames = items(Frame, channel.incoming.address + WINDOW * WORD)
@@ -194,6 +158,7 @@ def _new_channel(rail: EthernetRail, peer: Address) -> Channel:
 
 @compiled
 def _run_timers(rail: EthernetRail, time: int) -> None:
+    """Send what is due on each active channel: data, acknowledgements and timeout probes."""
     next_timer = time + FOREVER
     channel, rail.active = rail.active, view(Channel, 0)
     while channel:
@@ -202,7 +167,8 @@ def _run_timers(rail: EthernetRail, time: int) -> None:
         if channel.ack_at and time >= channel.ack_at:
             acknowledge(channel)
         if channel.in_flight and time >= timeout_at(channel):
-            channel.send_order += REORDERING  # so that its answer shows all before it to be lost
+            # the probe's echo then marks all missing frames lost
+            channel.send_order += recovery.REORDERING
             probe(channel, 0)
             channel.waiting_since, channel.timeouts = time, channel.timeouts + 1
         due = timeout_at(channel) if channel.in_flight else time + FOREVER
@@ -227,4 +193,4 @@ def _activate(channel: Channel) -> None:
 @compiled
 def _slot(rail: EthernetRail) -> RingSlot:
     block, within = divmod(rail.next_slot, rail.slots_in_block)
-    return view(RingSlot, rail.ring + block * BLOCK_BYTES + within * rail.slot_bytes)
+    return view(RingSlot, rail.ring + block * layout.BLOCK_BYTES + within * rail.slot_bytes)

@@ -9,16 +9,16 @@ from bpcm_transport.native.primitives import I32, WORD, external, move_bytes, st
 from bpcm_transport.native.structs import Struct, items, size_of, view, words
 
 VERSION = 1
-#: The frame's type and that, as the upper half of the second word.
+#: The EtherType (big-endian) and the version, as the upper half of the header's second word.
 TYPE_AND_VERSION = ETHERTYPE >> 8 | (ETHERTYPE & 0xFF) << 8 | VERSION << 24
-LOW, SHORT, BYTE = 0xFFFFFFFF, 0xFFFF, 0xFF
+LOW, SHORT, BYTE = 0xFFFFFFFF, 0xFFFF, 0xFF  # masks for fields of 32, 16 and 8 bits
 _MSG_DONTWAIT = 0x40
 
 _sendmmsg = external("sendmmsg", I32)
 
 
 class Header(Struct):
-    """Each name lists the word's fields, from its lowest bits up."""
+    """Each name lists the fields of one 64-bit word, from its lowest bits up."""
 
     target_mac_source_mac: int
     source_mac_type_version: int
@@ -57,7 +57,7 @@ class MmsgHdr(Struct):
 
 @compiled
 def begin_frame(channel: Channel, index: int, kind: int, length: int) -> Header:
-    """Begin the batch's frame `index`, whose body will have this length."""
+    """Write the header of frame `index` of the batch, for a body of `length` bytes."""
     rail = channel.rail
     header = view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES)
     header.target_mac_source_mac = channel.mac | rail.mac << 48
@@ -78,11 +78,9 @@ def begin_frame(channel: Channel, index: int, kind: int, length: int) -> Header:
 
 @compiled
 def finish_frame(rail: EthernetRail, index: int, buffered: int, rest: int, rest_bytes: int) -> None:
-    """Its body is `staged` bytes, in whole words, that follow its header; and then the rest."""
-    header, buffered = (
-        view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES),
-        size_of(Header) + buffered,
-    )
+    """Add the checksum. The body is `buffered` bytes (whole words) after the header, and `rest`."""
+    header = view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES)
+    buffered += size_of(Header)
     total = _sum(rail, header.address + CHECKED_FROM, buffered - CHECKED_FROM, CHECKED_FROM)
     header.checksum = np.int64(total + _sum(rail, rest, rest_bytes, buffered))  # type: ignore[assignment]
     iovecs = items(Iovec, rail.iovecs + 2 * index * size_of(Iovec))
@@ -94,7 +92,7 @@ def finish_frame(rail: EthernetRail, index: int, buffered: int, rest: int, rest_
 
 @compiled
 def send_batch(channel: Channel, count: int) -> int:
-    """How many the interface has taken."""
+    """Returns how many frames the interface has taken."""
     sent = max(_sendmmsg(channel.rail.socket, channel.rail.mmsghdrs, count, _MSG_DONTWAIT), 0)
     channel.send_order += sent
     return sent
@@ -107,13 +105,13 @@ def checksum(rail: EthernetRail, frame: int, nbytes: int) -> int:
 
 @compiled
 def unwrap(number: int, near: int) -> int:
-    """The number with these low 32 bits that is closest to another."""
+    """Extend a 32-bit sequence number to the full number that is closest to `near`."""
     return near + ((number & LOW) - near + 2**31 & LOW) - 2**31
 
 
 @compiled
 def _sum(rail: EthernetRail, start: int, nbytes: int, offset: int) -> np.uint64:
-    """UMAC's NH, which vectorises. Each word has the key of its place in the frame."""
+    """UMAC's NH hash, which vectorises. `offset` is the data's place in the frame and the key."""
     data, keys, total = words(start), words(rail.keys.address + offset), np.uint64(0)
     for index in range(nbytes // WORD):
         total += _mixed(data[index], keys[index])

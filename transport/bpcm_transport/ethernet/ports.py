@@ -20,7 +20,7 @@ def new_socket() -> socket.socket:
 
 
 def bind(sock: socket.socket, interface: str, port: int) -> None:
-    """From now on it receives only our frames for this address and port, whoever holds it."""
+    """Bind it, with a locked BPF filter that passes only BPCM's frames for this MAC and port."""
     mac = mac_of(sock, interface)
     assert mac
     load_word, load_half, unless_equal, finish = 0x20, 0x28, 0x15, 0x06
@@ -35,11 +35,8 @@ def bind(sock: socket.socket, interface: str, port: int) -> None:
         program += [(load, 0, 0, offset), (unless_equal, 0, 2 * (len(checks) - done) + 1, value)]
     program += [(finish, 0, 0, 2**16), (finish, 0, 0, 0)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    sock.setsockopt(
-        socket.SOL_SOCKET,
-        _SO_ATTACH_FILTER,
-        struct.pack("HP", len(program), ctypes.addressof(code)),
-    )
+    fprog = struct.pack("HP", len(program), ctypes.addressof(code))  # struct sock_fprog
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, fprog)
     sock.setsockopt(socket.SOL_SOCKET, _SO_LOCK_FILTER, 1)
     for option in (socket.SO_SNDBUF, _SO_SNDBUFFORCE):
         with suppress(PermissionError):
@@ -48,7 +45,7 @@ def bind(sock: socket.socket, interface: str, port: int) -> None:
 
 
 def mac_of(sock: socket.socket, interface: str) -> bytes | None:
-    """In the socket's own network namespace. None if it is not Ethernet."""
+    """The interface's MAC address, in the socket's network namespace. None if not Ethernet."""
     family, mac = struct.unpack_from("H6s", _ask(sock, _SIOCGIFHWADDR, interface))
     return mac if family == _ARPHRD_ETHER else None
 

@@ -1,4 +1,4 @@
-"""Makes a rail of a bound packet socket: its ring, its keys and its callbacks."""
+"""Makes a rail of a bound packet socket: sets up its receive ring, checksum key and callbacks."""
 
 import hashlib
 import mmap
@@ -19,7 +19,7 @@ from bpcm_transport.network.transport import RailBinding
 
 _ADDRESS = struct.Struct("3q")  # as `layout.Address`
 _SOL_PACKET, _RX_RING, _VERSION, _RESERVE, _TPACKET_V2 = 263, 5, 10, 12, 1
-#: Where the kernel puts a frame in its slot, and where a frame's body is aligned.
+#: A frame's default offset in its ring slot, and the offset that we ask for, which aligns its body.
 _USUAL_START, _START = 66, 3 * GRAIN - FRAME_HEADER_BYTES
 _ETHERNET_BYTES = 14
 
@@ -28,7 +28,7 @@ class EthernetRailDriver:
     transport, reaches_devices = "link", False
 
     def __init__(self, sock: socket.socket, port: int, secret: bytes, binding: RailBinding) -> None:
-        """It takes the socket over. Only those who know the secret can make a valid checksum."""
+        """The driver owns `sock` from now on. A valid checksum needs the job's `secret`."""
         self._socket, interface = sock, sock.getsockname()[0]
         mac = int.from_bytes(ports.mac_of(sock, interface) or b"", "little")
         largest = min(ports.mtu_of(sock, interface) + _ETHERNET_BYTES, layout.LARGEST_FRAME)

@@ -1,5 +1,9 @@
-"""Checks each frame, puts messages together, and hands them on in order. It trusts no field."""
+"""Validates each frame, reassembles packets, and delivers them in order. It trusts no field.
 
+The target of `rail.arrive` is `network.receiving.arrive`.
+"""
+
+from bpcm_transport.ethernet import frames, layout, recovery
 from bpcm_transport.ethernet.frames import (
     BYTE,
     FRAME_HEADER_BYTES,
@@ -7,25 +11,8 @@ from bpcm_transport.ethernet.frames import (
     SHORT,
     TYPE_AND_VERSION,
     Header,
-    checksum,
-    unwrap,
 )
-from bpcm_transport.ethernet.layout import (
-    BUCKETS,
-    FIRST_NUMBER,
-    LARGEST_FRAME,
-    WINDOW,
-    Channel,
-    EthernetRail,
-    Incoming,
-    Kind,
-)
-from bpcm_transport.ethernet.recovery import (
-    ACK_DELAY,
-    adjust_window,
-    note_acknowledged,
-    note_selective_ack,
-)
+from bpcm_transport.ethernet.layout import WINDOW, Channel, EthernetRail, Incoming, Kind
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, move_bytes, zero_bytes
@@ -34,22 +21,22 @@ from bpcm_transport.native.system import MILLISECOND, free, malloc
 from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, UNCONNECTED
 
 ACK_EVERY = 32
-#: Those who have sent data in such a period share the ring.
+#: The receive ring is shared out as credit among the peers that sent data within such a period.
 CREDIT_PERIOD = 20 * MILLISECOND
 
 
 @compiled
 def receive(rail: EthernetRail, frame: int, nbytes: int, time: int) -> Channel:
-    """The channel that it was for; null if it was dropped."""
+    """Process a frame. Returns its channel, or null if the frame was dropped."""
     header, dropped = view(Header, frame), view(Channel, 0)
     if nbytes < FRAME_HEADER_BYTES or header.source_mac_type_version >> 32 != TYPE_AND_VERSION:
         return dropped
     length = header.packet_length_head_kind >> 32 & SHORT
-    if FRAME_HEADER_BYTES + length > min(nbytes, LARGEST_FRAME):
+    if FRAME_HEADER_BYTES + length > min(nbytes, layout.LARGEST_FRAME):
         return dropped
     if header.target_source & LOW != rail.port:
         return dropped
-    if checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
+    if frames.checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
         return dropped
 
     epoch, kind = header.epoch_echo_credit_largest & SHORT, header.packet_length_head_kind >> 56
@@ -58,29 +45,26 @@ def receive(rail: EthernetRail, frame: int, nbytes: int, time: int) -> Channel:
         if kind in (Kind.DATA, Kind.LAST_DATA):
             _report_unconnected(rail, header, length)
         return dropped
-    if (epoch - channel.their_epoch) & SHORT > SHORT // 2:
+    if (epoch - channel.their_epoch) & SHORT > SHORT // 2:  # of an earlier connection
         return dropped
     if epoch != channel.their_epoch:
         start_receiving(channel, epoch)
-    channel.their_send_order = max(
-        channel.their_send_order, unwrap(header.order_echo, channel.their_send_order)
-    )
+    send_order = frames.unwrap(header.order_echo, channel.their_send_order)
+    channel.their_send_order = max(channel.their_send_order, send_order)
     channel.their_largest = max(channel.their_largest, FRAME_HEADER_BYTES + length)
     channel.timeouts = channel.blocked_until = 0
     if header.epoch_echo_credit_largest >> 16 & SHORT == channel.epoch & SHORT:
         _process_ack(channel, header, length if kind == Kind.ACK else -1, time)
     if kind == Kind.PROBE:
         _schedule_ack(channel, time, True)
-    elif kind != Kind.ACK and not _process_data(
-        channel, header, length, kind == Kind.LAST_DATA, time
-    ):
+    elif kind != Kind.ACK and not _process_data(channel, header, length, kind, time):
         return dropped
     return channel
 
 
 @compiled
 def channel_to(rail: EthernetRail, port: int) -> Channel:
-    channel = view(Channel, rail.channels[port % BUCKETS])
+    channel = view(Channel, rail.channels[port % layout.BUCKETS])
     while channel and channel.port != port:
         channel = channel.next_in_bucket
     return channel
@@ -93,14 +77,15 @@ def start_receiving(channel: Channel, epoch: int) -> None:
     zero_bytes(channel.incoming.address, WINDOW * WORD)
     zero_bytes(channel.arrived.address, WINDOW * WORD)
     channel.their_epoch, channel.their_largest = epoch, 0
-    channel.expected = channel.highest = channel.delivered = channel.their_send_order = FIRST_NUMBER
+    channel.expected = channel.highest = layout.FIRST_NUMBER
+    channel.delivered = channel.their_send_order = layout.FIRST_NUMBER
 
 
 @compiled
 def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None:
     """Show the lane the head of a packet from a port without a channel, as that names the sender.
 
-    Nothing is kept or acknowledged. The peer sends the frame again once there is a channel.
+    Nothing is kept or acknowledged, so the peer resends the frame until there is a channel.
     """
     head_bytes = header.packet_length_head_kind >> 48 & BYTE
     if header.offset_total & LOW == 0 and head_bytes <= length:
@@ -110,9 +95,9 @@ def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None
 
 @compiled
 def _process_ack(channel: Channel, header: Header, bitmap_bytes: int, time: int) -> None:
-    """Of the frames that we have sent."""
+    """Act on what the header says of our own frames. `bitmap_bytes` is -1 unless it is an ACK."""
     fields = header.epoch_echo_credit_largest
-    below = unwrap(header.number_ack >> 32, channel.acknowledged)
+    below = frames.unwrap(header.number_ack >> 32, channel.acknowledged)
     if below > channel.next_number:
         return
     channel.credit = max(fields >> 32 & SHORT, 1)
@@ -120,19 +105,19 @@ def _process_ack(channel: Channel, header: Header, bitmap_bytes: int, time: int)
     if largest > channel.frame_bytes:
         channel.window = max(channel.window * channel.frame_bytes // largest, 2)
         channel.frame_bytes = largest
-    note_acknowledged(channel, below, time)
+    recovery.note_acknowledged(channel, below, time)
     if bitmap_bytes >= 0:
-        echo = unwrap(header.order_echo >> 32, channel.send_order)
+        echo = frames.unwrap(header.order_echo >> 32, channel.send_order)
         bits = header.address + FRAME_HEADER_BYTES
-        note_selective_ack(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
-    adjust_window(channel)
+        recovery.note_selective_ack(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
+    recovery.adjust_window(channel)
 
 
 @compiled
-def _process_data(channel: Channel, header: Header, length: int, is_last: bool, time: int) -> bool:
-    number = unwrap(header.number_ack, channel.expected)
+def _process_data(channel: Channel, header: Header, length: int, kind: int, time: int) -> bool:
+    number = frames.unwrap(header.number_ack, channel.expected)
     if not 0 <= number - channel.expected < WINDOW or channel.arrived[number % WINDOW]:
-        _schedule_ack(channel, time, True)
+        _schedule_ack(channel, time, True)  # a duplicate: our acknowledgement may have been lost
         return True
     if not _reassemble(channel, header, length):
         return False
@@ -142,9 +127,10 @@ def _process_data(channel: Channel, header: Header, length: int, is_last: bool, 
         channel.expected += 1
     channel.unacknowledged += 1
     has_gap = channel.highest > channel.expected
-    at_once = has_gap or is_last or channel.unacknowledged >= ACK_EVERY
-    _schedule_ack(channel, time if at_once else time + ACK_DELAY, has_gap)
+    at_once = has_gap or kind == Kind.LAST_DATA or channel.unacknowledged >= ACK_EVERY
+    _schedule_ack(channel, time if at_once else time + recovery.ACK_DELAY, has_gap)
 
+    # Count the peers that are sending, among which `begin_frame` shares the ring out as credit.
     rail, period = channel.rail, time // CREDIT_PERIOD
     if rail.period != period:
         rail.earlier_senders = rail.senders if rail.period == period - 1 else 0
@@ -156,7 +142,8 @@ def _process_data(channel: Channel, header: Header, length: int, is_last: bool, 
 
 @compiled
 def _reassemble(channel: Channel, header: Header, length: int) -> bool:
-    number = unwrap(header.packet_length_head_kind, channel.delivered)
+    """Add the frame to its packet, and deliver complete packets. False if the frame is dropped."""
+    number = frames.unwrap(header.packet_length_head_kind, channel.delivered)
     head_bytes = header.packet_length_head_kind >> 48 & BYTE
     body = header.address + FRAME_HEADER_BYTES
     offset, total = header.offset_total & LOW, header.offset_total >> 32 & LOW

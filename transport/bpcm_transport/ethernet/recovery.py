@@ -1,7 +1,12 @@
-"""What the sender makes of acknowledgements: what has arrived, what is lost, and its window.
+"""Loss recovery and congestion control of a channel, at the sender.
 
-A little loss is taken for a bad cable, and costs no speed; more is taken for congestion. Queues are
-kept short by the striped lane. A round trip would be no guide: it includes the queue coming back.
+Every frame carries a cumulative acknowledgement, and an ACK frame adds a selective one. It also
+echoes the highest send order seen. As in QUIC, a frame is lost, and queued again, once one sent
+well after it has arrived. A timeout only sends a probe, whose answer reveals the losses.
+
+The window doubles each round in slow start, and then grows linearly. A little loss is put down to a
+bad cable and ignored; more shrinks the window by a third. Delay is not used as a signal: the lane
+keeps queues short, and a round trip includes the queue of the opposite direction.
 """
 
 from bpcm_transport.ethernet.layout import WINDOW, Channel, Frame, FrameState
@@ -31,7 +36,7 @@ def note_acknowledged(channel: Channel, below: int, time: int) -> None:
 def note_selective_ack(
     channel: Channel, first: int, bits: int, count: int, echo: int, time: int
 ) -> None:
-    """There are `count` bits, from frame `first` on. `echo` is the last order that was seen."""
+    """`bits` has `count` bits, from frame `first` on. `echo` is the highest send order seen."""
     for number in range(channel.acknowledged, channel.next_number):
         frame, index = channel.frames[number % WINDOW], number - first
         if 0 <= index < count and words(bits)[index // 64] >> index % 64 & 1:
@@ -59,7 +64,7 @@ def adjust_window(channel: Channel) -> None:
 
 @compiled
 def timeout_at(channel: Channel) -> int:
-    """When to ask what has become of the frames in flight."""
+    """When to send a probe if the frames in flight are still unacknowledged."""
     timeout = min(2 * channel.rtt, LONGEST_FIRST_TIMEOUT) + 2 * ACK_DELAY
     return channel.waiting_since + min(timeout << min(channel.timeouts, 10), LONGEST_TIMEOUT)
 

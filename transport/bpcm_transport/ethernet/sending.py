@@ -1,27 +1,23 @@
-"""Cuts messages into frames and sends them, as far as the window and the peer's credit allow."""
+"""Cuts packets into frames and sends them, as far as the window and the peer's credit allow."""
 
-from bpcm_transport.ethernet.frames import (
-    FRAME_HEADER_BYTES,
-    LOW,
-    begin_frame,
-    finish_frame,
-    send_batch,
-)
+from bpcm_transport.ethernet import frames
+from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, LOW, begin_frame, finish_frame
 from bpcm_transport.ethernet.layout import BATCH, WINDOW, Channel, Frame, FrameState, Kind, Outgoing
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, words
 from bpcm_transport.native.system import MICROSECOND, MILLISECOND, SECOND
 
-#: The interface's queue was full, or its link is down.
+#: How soon to retry when the interface's queue was full, or the interface was down.
 RETRY = 200 * MICROSECOND
-#: With the Ethernet header; those that switches are often set to.
+#: Frame sizes, with the Ethernet header, that switches are often limited to.
 USUAL_FRAMES = (1294, 1414, 1464, 1514, 4014, 8014, 9014)
 FIRST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 5 * MILLISECOND, 60 * SECOND
 
 
 @compiled
 def flush(channel: Channel, time: int) -> None:
+    """Send queued frames in batches: first the lost ones, then new ones cut from packets."""
     numbers = words(stack_words())
     while time >= channel.blocked_until:
         room, count = min(channel.window, channel.credit) - channel.in_flight, 0
@@ -32,7 +28,7 @@ def flush(channel: Channel, time: int) -> None:
                 numbers[count], count = number, count + 1
             number += 1
         channel.round_was_full |= count >= room
-        sent = send_batch(channel, count) if count else 0
+        sent = frames.send_batch(channel, count) if count else 0
         channel.first_queued = number if sent == count else numbers[sent]
         _note_sent(channel, numbers.address, sent, time)
         if sent < count:
@@ -51,8 +47,8 @@ def acknowledge(channel: Channel) -> None:
     for index in range(channel.highest - channel.expected):
         bits[index // 64] |= channel.arrived[(channel.expected + index) % WINDOW] << index % 64
     finish_frame(channel.rail, 0, length, 0, 0)
-    # If it cannot be sent, the peer will ask.
-    send_batch(channel, 1)
+    # If this is not sent, the peer's timeout will ask again.
+    frames.send_batch(channel, 1)
     channel.ack_at = channel.needs_own_ack = channel.unacknowledged = 0
 
 
@@ -61,12 +57,12 @@ def probe(channel: Channel, frame_bytes: int) -> None:
     length = max(frame_bytes - FRAME_HEADER_BYTES, 0)
     begin_frame(channel, 0, Kind.PROBE, length)
     finish_frame(channel.rail, 0, 0, channel.rail.zeros, length)
-    send_batch(channel, 1)
+    frames.send_batch(channel, 1)
 
 
 @compiled
 def probe_sizes(channel: Channel, time: int) -> None:
-    """A switch drops a frame that is too large for it without a word, so sizes are tried."""
+    """Path MTU discovery: a switch silently drops frames that are too large, so try some sizes."""
     if channel.frame_bytes == channel.largest_frame or time < channel.next_size_probe_at:
         return
     probe(channel, channel.largest_frame)
@@ -84,12 +80,8 @@ def _cut_frame(channel: Channel) -> bool:
         return False
     frame = channel.frames[channel.next_number % WINDOW]
     most = channel.frame_bytes - FRAME_HEADER_BYTES
-    frame.packet, frame.offset, frame.state, frame.send_order = (
-        packet,
-        packet.cut,
-        FrameState.QUEUED,
-        0,
-    )
+    frame.packet, frame.offset = packet, packet.cut
+    frame.state, frame.send_order = FrameState.QUEUED, 0
     frame.nbytes = min(packet.nbytes - packet.cut, most - most % WORD)
     packet.cut += frame.nbytes
     channel.next_number += 1
@@ -121,5 +113,5 @@ def _note_sent(channel: Channel, numbers: int, count: int, time: int) -> None:
     if count:
         channel.waiting_since = channel.waiting_since if channel.in_flight else time
         channel.in_flight += count
-        if not channel.needs_own_ack:  # they have carried it
+        if not channel.needs_own_ack:  # the data frames have carried the acknowledgement
             channel.ack_at = channel.unacknowledged = 0

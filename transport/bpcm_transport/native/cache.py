@@ -29,7 +29,7 @@ from numba.core.serialize import dumps
 from bpcm_transport.native.cache_key import cache_key
 
 HEARTBEAT_SECONDS = 0.25
-#: A lock's holder that has shown no heartbeat for this long is taken to be stopped.
+#: The lock's holder is considered stopped after this long without a heartbeat.
 PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.01
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -95,7 +95,7 @@ class Entry(NullCache):  # type: ignore[misc]
                 temporary.unlink()
 
     def _checksum(self, payload: bytes) -> bytes:
-        """With the key in it, another entry's intact content is refused too."""
+        """It covers the key, so that another entry's file under this name is refused too."""
         return hashlib.sha256(self._key + payload).digest()
 
 
@@ -110,7 +110,7 @@ def _lock_or_wait(path: Path, held: ExitStack) -> None:
     if _try_lock(lock, fcntl.LOCK_EX):
         held.enter_context(_holding(path, lock))
         return
-    # Polls are counted, not seconds, so that time during which the whole job was stopped is not.
+    # Count polls, not seconds, so that a stop of the whole job does not use up the timeout.
     last_beat, silent_polls = 0, 0
     while silent_polls < PATIENCE_SECONDS / _POLL_SECONDS:
         time.sleep(_POLL_SECONDS)

@@ -44,7 +44,7 @@ def cache_key(function: Callable[..., Any], kind: str) -> bytes:
 
 @functools.cache
 def _toolchain() -> bytes:
-    """This package's files count too: they hold the compiler's options, and lowering rules."""
+    """Includes this package's files, which hold the compiler's options and lowering rules."""
     versions = [sys.version, *(package.__version__ for package in _COMPILER)]
     processor = cpu_target.target_context.codegen().magic_tuple()
     files = [_file_digest(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
@@ -78,7 +78,7 @@ def _summary(node: Any) -> tuple[bytes, list[Any]]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    """Of globals and of attributes."""
+    """The names of the globals and attributes that the code uses."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -135,7 +135,7 @@ class _Describer:
         return self._namespace(value, kind.__module__, f"{kind.__qualname__} {owner} {name}")
 
     def _namespace(self, value: Any, module: str, name: str) -> str:
-        """Only those of its attributes count that the function names."""
+        """Describe a module, class or object by those attributes that the function names."""
         if not _is_ours(module) or id(value) in self._opened:
             return f"{module}.{name}"
         self._opened[id(value)] = value

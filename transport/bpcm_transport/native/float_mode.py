@@ -4,8 +4,8 @@ The mode belongs to a thread, which inherits it from its creator. `torch.set_flu
 `fesetround` and loading a library built with -ffast-math all change it, and with it a sum's bits.
 
 LLVM assumes that the mode never changes, and moves arithmetic freely. So each switch is also a
-compiler barrier, which holds loads and stores on their side of it, and with them all arithmetic
-from the one to the other. An operand that is not loaded from memory must go through `pin`.
+compiler barrier. Loads and stores cannot cross it, so neither can the arithmetic between a load and
+a store. An operand that is not loaded from memory must go through `pin`.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from bpcm_transport.native.primitives import I8, I32, I64, primitive
+from bpcm_transport.native.primitives import I8, I32, I64, emit_call, primitive
 
 _libm = ctypes.CDLL("libm.so.6")
 _FE_DFL_ENV = ctypes.c_void_p(-1)
@@ -36,6 +36,7 @@ def default_float_mode() -> Iterator[None]:
         _libm.fesetenv(saved)
 
 
+_BYTES = I8.as_pointer()
 _MXCSR_DEFAULT, _MXCSR_STATUS_FLAGS, _FPCR_DEFAULT = 0x1F80, 0x3F, 0
 
 
@@ -43,25 +44,20 @@ def _is_arm(builder: Any) -> bool:
     return bool(builder.module.triple.startswith("aarch64"))
 
 
-def _call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(returns, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
 def _read(builder: Any) -> Any:
     if _is_arm(builder):
-        return _call(builder, "llvm.aarch64.get.fpcr", I64)
+        return emit_call(builder, "llvm.aarch64.get.fpcr", I64)
     slot = cgutils.alloca_once(builder, I32)
-    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, I8.as_pointer()))
+    emit_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
     return builder.zext(builder.and_(builder.load(slot), I32(~_MXCSR_STATUS_FLAGS)), I64)
 
 
 def _write(builder: Any, mode: Any) -> None:
     if _is_arm(builder):
-        _call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+        emit_call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
         return
     slot = cgutils.alloca_once_value(builder, builder.trunc(mode, I32))
-    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, I8.as_pointer()))
+    emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
 
 
 def _default(builder: Any) -> Any:
@@ -91,7 +87,7 @@ def _pin(builder: Any, _: Any, args: list[Any]) -> Any:
     return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", args, True)
 
 
-#: For compiled code. It gives the thread's own mode, to pass to `restore_mode`.
+#: For compiled code. It returns the thread's previous mode, to pass to `restore_mode`.
 enter_default_mode: Callable[[], int] = primitive(types.int64, _enter)
 restore_mode: Callable[[int], None] = primitive(types.none, _restore)
 #: pin(integer): the same value, which the compiler cannot use before this point.

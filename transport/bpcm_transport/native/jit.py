@@ -39,7 +39,7 @@ def entry_point(function: F, release_gil: bool = True) -> F:
 
 @functools.cache
 def callback(function: Callable[..., int]) -> int:
-    """Compile a function of integers, and give the address by which C or `invoke` calls it."""
+    """Compile a function of integers, and return the address by which C or `invoke` calls it."""
     signature = _signature(function)
     machine_code = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
     _compile(machine_code, function, "callback")
@@ -47,9 +47,10 @@ def callback(function: Callable[..., int]) -> int:
 
 
 def builtin(function: Callable[[int, int, int], int], bound: object) -> Callable[..., Any]:
-    """Make a `callback` a METH_FASTCALL function, which gets Python's objects by their addresses.
+    """Wrap a `callback` as a METH_FASTCALL builtin, which gets Python objects as addresses.
 
-    It is passed `bound`, an array of the arguments and their number, and holds the GIL.
+    Its arguments are `bound`, the array of the call's arguments, and their number. It holds the
+    GIL.
     """
     method = _MethodDef(function.__name__.encode(), callback(function), _METH_FASTCALL)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # it is read even as Python shuts down

@@ -1,32 +1,16 @@
-"""Teaches Numba the structs, by being imported."""
+"""Importing this module teaches Numba to compile `Struct` and `Array` as bare addresses."""
 
 import operator
 from typing import Any, get_args, get_origin
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.core.typing.typeof import typeof_impl
-from numba.extending import (
-    infer_getattr,
-    lower_getattr_generic,
-    lower_setattr_generic,
-    models,
-    register_model,
-    type_callable,
-)
 
+from bpcm_transport.native import structs
 from bpcm_transport.native.primitives import I64, WORD, Emit, lower, pointer
-from bpcm_transport.native.structs import (
-    Array,
-    Field,
-    StructClass,
-    items,
-    null_like,
-    size_of,
-    view,
-    words,
-)
+from bpcm_transport.native.structs import Array, Field, StructClass, items, view, words
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -38,8 +22,8 @@ class PointerType(types.Type):  # type: ignore[misc]
         return None if self.many else self.target.FIELDS.get(name)
 
 
-@register_model(PointerType)
-class PointerModel(models.PrimitiveModel):  # type: ignore[misc]
+@extending.register_model(PointerType)
+class PointerModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: PointerType) -> None:
         super().__init__(manager, kind, I64)
 
@@ -55,7 +39,7 @@ def _typeof_class(cls: StructClass, _: Any) -> Any:
     return types.TypeRef(PointerType(cls))
 
 
-@infer_getattr
+@extending.infer_getattr
 class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
     key = PointerType
 
@@ -64,7 +48,7 @@ class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
         return _numba_type(field.kind) if field else types.int64 if name == "address" else None
 
 
-@lower_getattr_generic(PointerType)
+@extending.lower_getattr_generic(PointerType)
 def _get_field(context: Any, builder: Any, struct: PointerType, value: Any, name: str) -> Any:
     field = struct.field(name)
     if field is None:
@@ -78,7 +62,7 @@ def _get_field(context: Any, builder: Any, struct: PointerType, value: Any, name
     return builder.load(place, align=1)  # headers may lie anywhere in a receive buffer
 
 
-@lower_setattr_generic(PointerType)
+@extending.lower_setattr_generic(PointerType)
 def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     field = signature.args[0].field(name)
     value = context.cast(builder, args[1], signature.args[1], _numba_type(field.kind))
@@ -119,12 +103,14 @@ _operator(operator.getitem, (types.int64,), lambda array: _numba_type(array.targ
 _operator(operator.setitem, (types.int64, types.int64), lambda _: types.none, _set_word)
 _operator(bool, (), lambda _: types.boolean, _compare_with_null("!="))
 _operator(operator.not_, (), lambda _: types.boolean, _compare_with_null("=="))
-type_callable(view)(lambda _: lambda cls, address: cls.instance_type)
-type_callable(items)(lambda _: lambda cls, address: PointerType(cls.instance_type.target, True))
-type_callable(words)(lambda _: lambda address: PointerType(int, True))
-type_callable(null_like)(lambda _: lambda struct: struct)
-lower(null_like, lambda builder, kinds, args: I64(0))
-type_callable(size_of)(lambda _: lambda cls: types.int64)
+extending.type_callable(view)(lambda _: lambda cls, address: cls.instance_type)
+extending.type_callable(items)(
+    lambda _: lambda cls, address: PointerType(cls.instance_type.target, True)
+)
+extending.type_callable(words)(lambda _: lambda address: PointerType(int, True))
+extending.type_callable(structs.null_like)(lambda _: lambda struct: struct)
+lower(structs.null_like, lambda builder, kinds, args: I64(0))
+extending.type_callable(structs.size_of)(lambda _: lambda cls: types.int64)
 for _cast in (view, items, words):
     lower(_cast, lambda builder, kinds, args: args[-1])
-lower(size_of, lambda builder, kinds, args: I64(kinds[0].instance_type.target.SIZE))
+lower(structs.size_of, lambda builder, kinds, args: I64(kinds[0].instance_type.target.SIZE))

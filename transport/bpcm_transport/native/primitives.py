@@ -20,7 +20,7 @@ def pointer(builder: Any, address: Any, to: Any) -> Any:
 
 
 def lower(function: Callable[..., Any], emit: Emit, *arguments: Any) -> None:
-    """Say what code a call of `function` becomes. Integer arguments arrive as 64-bit words."""
+    """Define the code that a call of `function` compiles to. Integers arrive as 64-bit words."""
 
     @lower_builtin(function, *arguments or [types.VarArg(types.Any)])
     def _(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -35,7 +35,7 @@ def lower(function: Callable[..., Any], emit: Emit, *arguments: Any) -> None:
 
 
 def primitive(returns: Any, emit: Emit) -> Callable[..., Any]:
-    """A function that exists only in compiled code."""
+    """Define a function that only compiled code can call, and whose code `emit` generates."""
 
     def stub(*_: Any) -> Any:
         raise NotImplementedError("only compiled code can call this")
@@ -52,15 +52,20 @@ def primitive(returns: Any, emit: Emit) -> Callable[..., Any]:
     return stub
 
 
+def emit_call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 def external(name: str, returns: Any = I64) -> Callable[..., int]:
     """A C function whose arguments are all integers or pointers."""
 
     def emit(builder: Any, _: Any, args: list[Any]) -> Any:
-        kind = ir.FunctionType(returns, [I64] * len(args))
-        result = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-        return builder.sext(result, I64)
+        return builder.sext(emit_call(builder, name, returns, *args), I64)
 
-    return primitive(types.int64, emit)
+    function = primitive(types.int64, emit)
+    vars(function)["symbol"] = name
+    return function
 
 
 def _invoke(builder: Any, _: Any, args: list[Any]) -> Any:
@@ -110,11 +115,11 @@ atomic_add: Callable[[int, int], int] = primitive(types.int64, _atomic_add)
 fence: Callable[[], None] = primitive(types.none, lambda builder, *_: builder.fence("seq_cst"))
 #: move_bytes(to, source, nbytes); the two may overlap.
 move_bytes: Callable[[int, int, int], None] = primitive(types.none, _move)
-#: stream_line(to, source): copies a cache line to an aligned place, past the cache. Then `fence`.
+#: (to, source): copies a cache line to an aligned address, bypassing the cache. Needs a `fence`.
 copy_line_non_temporal: Callable[[int, int], None] = primitive(types.none, _copy_line_non_temporal)
 #: zero_bytes(address, nbytes)
 zero_bytes: Callable[[int, int], None] = primitive(types.none, _zero)
-#: The address of 32 words in the calling function's frame.
+#: The address of 32 words of uninitialized stack. Each call site has its own.
 stack_words: Callable[[], int] = primitive(types.int64, _stack(32))
-#: The same, of 4 KiB.
+#: Likewise, of 4 KiB.
 stack_page: Callable[[], int] = primitive(types.int64, _stack(512))

@@ -61,7 +61,7 @@ class Field:
 
 
 class WordField(Field):
-    """An integer. Python reads some on every call's path, and this way takes a third as long."""
+    """An integer field. Python reads some on every call, and this is three times as fast."""
 
     def __get__(self, struct: "Struct", _: type | None = None) -> int:
         return _word_at(struct.address + self.offset).value
@@ -108,7 +108,7 @@ class Struct(Pointer, metaclass=StructClass):
 
     @classmethod
     def table(cls, rows: int) -> np.ndarray[Any, Any]:
-        """Zeroed consecutive structs of integers and addresses, to fill a column at a time."""
+        """A NumPy record array of zeroed structs, which Python can fill a column at a time."""
         return np.zeros(rows, cls._record())
 
     @classmethod

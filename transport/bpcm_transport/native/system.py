@@ -75,7 +75,7 @@ def _timespec(memory: int, nanoseconds: int) -> int:
 
 @compiled
 def wait_for_signal(signal: Signal, seen: int, nanoseconds: int) -> None:
-    """Sleep unless the count has moved on from `seen`."""
+    """Sleep on a futex until the count differs from `seen`, or the time is up."""
     timeout = _timespec(stack_words(), nanoseconds)
     primitives.atomic_add(signal.address + WORD, 1)
     _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF, timeout)
@@ -91,7 +91,7 @@ def raise_signal(signal: Signal) -> None:
 
 
 @compiled
-def ring(doorbell: int) -> None:
+def ring(doorbell: int) -> None:  # a doorbell is an eventfd that a thread may `sleep` on
     _eventfd_write(doorbell, 1)
 
 

@@ -1,36 +1,31 @@
-"""Decides which paths are up, moves a failed path's fragments to others, and takes it back.
+"""Failover: decides which paths are up, and resends a failed path's fragments on the others.
 
-Silence alone proves nothing, as the peer may be stopped or starved of CPU. A path has failed when
-it stays silent while the peer keeps answering elsewhere, or when its endpoint breaks.
+A path fails when its endpoint breaks, or when it stays silent while the peer is known to be alive,
+from another path or from the control channel. Silence alone proves nothing: the peer may be stopped
+or starved of CPU. A path that is down, as every path is at first, is probed with exponential
+backoff. It comes up when a probe is acknowledged and its hold-down time is over.
 
-Each direction has its own endpoint, and only its sender can replace it. A rank that only receives
-would never find its own dead, as nothing acknowledges an acknowledgement. So the answer to a probe
-asks for an answer in turn.
+Each direction has its own endpoint, which only its sender can replace. A rank that only receives
+would never notice that its own is dead, because acknowledgements are not acknowledged. So the
+answer to a probe asks for an acknowledgement in turn.
 """
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke
 from bpcm_transport.native.system import FOREVER, MILLISECOND, SECOND
+from bpcm_transport.network import sending
 from bpcm_transport.network.layout import Ack, Path, StripedLane
 from bpcm_transport.network.scheduler import discount_history, in_flight
-from bpcm_transport.network.sending import (
-    ACKNOWLEDGEMENT,
-    PROBE,
-    fragment_at,
-    release,
-    resend_unassigned,
-    transmit,
-)
+from bpcm_transport.network.sending import ACKNOWLEDGEMENT, PROBE, transmit
 
-#: After this much silence the other paths are asked whether the peer is there, once a tick.
+#: After this much silence, keepalives on the other paths test once a tick that the peer is alive.
 SUSPECT_AFTER = 50 * MILLISECOND
 TICK = 10 * MILLISECOND
 MOST_MISSED_ACKS = 8
-FIRST_PROBE_INTERVAL = 20 * MILLISECOND
-LONGEST_PROBE_INTERVAL = 500 * MILLISECOND
-#: TCP retries ever more rarely, so a new connection finds a repair sooner than an old one.
+FIRST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 20 * MILLISECOND, 500 * MILLISECOND
+#: A probe reconnects after this long, because TCP's own backoff is slow to notice a repair.
 RECONNECT = 2 * SECOND
-#: A path that fails again within STABLE rests twice as long as the time before.
+#: A path that fails again within STABLE is held down for twice as long as the time before.
 FIRST_HOLD_DOWN = 100 * MILLISECOND
 LONGEST_HOLD_DOWN = 30 * SECOND
 STABLE = 20 * SECOND
@@ -38,7 +33,7 @@ STABLE = 20 * SECOND
 
 @compiled
 def note_round_trip(lane: StripedLane, path: Path, time: int) -> None:
-    """A packet of ours has made the round trip."""
+    """The peer has acknowledged something new on this path, so both directions work."""
     lane.first_heard_at = lane.first_heard_at or time
     path.silent_since, path.missed_acks, lane.heard_at, lane.silent_since = time, 0, time, 0
     may_return = time >= path.failed_at + path.hold_down or not lane.paths_up
@@ -49,7 +44,7 @@ def note_round_trip(lane: StripedLane, path: Path, time: int) -> None:
 
 @compiled
 def check_paths(lane: StripedLane, time: int) -> int:
-    """When to call again."""
+    """Fail, probe and resend as needed. Returns when to call it again."""
     due, needs_ack, any_up = time + FOREVER, lane.released < lane.sent, False
     for index in range(lane.path_count):
         path = lane.paths[index]
@@ -57,12 +52,12 @@ def check_paths(lane: StripedLane, time: int) -> int:
             _fail(lane, index, time)
         if not path.up:
             due = min(due, _probe(lane, index, time))
-            # Or an idle lane would never get the sign of life that a new connection waits for.
+            # Reconnecting waits for a sign of life, which an idle lane must ask for.
             needs_ack |= _is_stale(path, time) and lane.heard_at <= path.connected_at
         any_up |= path.up != 0
         needs_ack |= path.up != 0 and in_flight(path) > 0
     if lane.needs_resend:
-        resend_unassigned(lane, time)
+        sending.resend_unassigned(lane, time)
     lane.silent_since = (lane.silent_since or time) if needs_ack or not any_up else 0
     lane.network.troubled[lane.peer] = due < time + FOREVER or needs_ack
     return min(due, _send_keepalives(lane, time)) if needs_ack and any_up else due
@@ -74,14 +69,13 @@ def _has_timed_out(lane: StripedLane, path: Path, time: int) -> bool:
     counted_at = max(path.missed_at, suspected_at)
     if in_flight(path) and lane.heard_at > counted_at and time >= counted_at + TICK:
         path.missed_acks, path.missed_at = path.missed_acks + 1, time
-    return path.missed_acks >= MOST_MISSED_ACKS or (
-        in_flight(path) > 0 and lane.confirmed_alive_at > suspected_at
-    )
+    is_peer_alive = in_flight(path) > 0 and lane.confirmed_alive_at > suspected_at
+    return is_peer_alive or path.missed_acks >= MOST_MISSED_ACKS
 
 
 @compiled
 def _send_keepalives(lane: StripedLane, time: int) -> int:
-    """Ask for a sign of life on the idle paths, if a path or an acknowledgement is overdue."""
+    """If an acknowledgement is overdue, ask for one on the idle paths. Returns when to go on."""
     oldest = lane.silent_since
     for index in range(lane.path_count):
         path = lane.paths[index]
@@ -92,7 +86,7 @@ def _send_keepalives(lane: StripedLane, time: int) -> int:
         return due
     for index in range(lane.path_count):
         path = lane.paths[index]
-        # Sending is also how an endpoint is found to be broken.
+        # Busy paths get one now and then too, because only a send reveals a broken endpoint.
         if path.up and (not in_flight(path) or time >= path.next_probe_at):
             transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
             path.next_probe_at = time + LONGEST_PROBE_INTERVAL
@@ -111,18 +105,18 @@ def _fail(lane: StripedLane, index: int, time: int) -> None:
     lane.paths_up -= not path.standby
     discount_history(path)
     disconnect(lane, index)
-    release(lane)
+    sending.release(lane)
 
 
 @compiled
 def disconnect(lane: StripedLane, index: int) -> None:
     path = lane.paths[index]
-    if path.endpoint:
+    if path.endpoint:  # `Rail` names the targets of `disconnect` and `connect`
         invoke(path.rail.disconnect, path.rail.address, path.endpoint)
     path.endpoint, path.broken, path.acked_bytes = 0, False, path.sent_bytes
     path.estimate.drained_at = 0
     for number in range(lane.released, lane.sent):
-        fragment = fragment_at(lane, number)
+        fragment = sending.fragment_at(lane, number)
         if fragment.path == index:
             fragment.path, lane.needs_resend = -1, True
 
@@ -133,18 +127,16 @@ def _probe(lane: StripedLane, index: int, time: int) -> int:
     if path.broken:
         disconnect(lane, index)
     if time >= path.next_probe_at:
-        # A peer that has never answered may just not need us yet; its kernel has accepted.
-        if max(lane.heard_at, lane.confirmed_alive_at) > path.connected_at and _is_stale(
-            path, time
-        ):
+        # Reconnect only to a peer that is alive. A silent one may not have made its lane yet.
+        alive_at = max(lane.heard_at, lane.confirmed_alive_at)
+        if alive_at > path.connected_at and _is_stale(path, time):
             disconnect(lane, index)
         if not path.endpoint:
             path.endpoint = invoke(path.rail.connect, path.rail.address, path.remote)
             path.connected_at = time
         transmit(lane, index, PROBE, Ack.IMMEDIATE, time)
-        path.probe_interval = min(
-            max(2 * path.probe_interval, FIRST_PROBE_INTERVAL), LONGEST_PROBE_INTERVAL
-        )
+        doubled = max(2 * path.probe_interval, FIRST_PROBE_INTERVAL)
+        path.probe_interval = min(doubled, LONGEST_PROBE_INTERVAL)
         path.next_probe_at = time + path.probe_interval
     return path.next_probe_at
 

@@ -1,40 +1,36 @@
-"""Sends a fragment again on a path with nothing to do, if its own path is holding it up.
+"""Hedging: resends a late fragment on an idle path, without waiting for its own path to fail.
 
-No forecast foresees a policer running out of tokens, or a lost packet. The receiver takes whichever
-copy comes first.
+No estimate foresees a lost packet, or a policer that runs out of tokens. If the peer is known to
+lack the oldest fragment after that was due, the fragments of its path are resent on others, once
+each. If that is not known, an idle path asks the peer. The receiver takes the first copy to come.
 """
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import FOREVER, MICROSECOND
+from bpcm_transport.network import scheduler
 from bpcm_transport.network.layout import Ack, Fragment, Path, Sent, StripedLane
 from bpcm_transport.network.pacing import charge, pacing_delay
 from bpcm_transport.network.receiving import ACK_DELAY
-from bpcm_transport.network.scheduler import (
-    BULK_BYTES,
-    QUANTUM,
-    QUEUE_TIME,
-    fastest_path,
-    in_flight,
-)
+from bpcm_transport.network.scheduler import BULK_BYTES, QUANTUM, QUEUE_TIME, in_flight
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, fragment_at, transmit
 
-#: A fragment is late after this much more than was forecast.
+#: A fragment is late this long after its expected arrival.
 LATE = 1000 * MICROSECOND
 INTERVAL = 250 * MICROSECOND
 
 
 @compiled
 def hedge(lane: StripedLane, time: int) -> int:
-    """When to call again."""
+    """Returns when to call it again."""
     if lane.paths_up < 2 or lane.acknowledged == lane.sent:
         return time + FOREVER
-    # Only of the first is it known that the peer lacks it, as acknowledgements queue too.
+    # Only the oldest is known to be missing: acknowledgements of later ones may be in a queue.
     first = fragment_at(lane, lane.acknowledged)
     if first.path < 0 or first.resent:
         return time + FOREVER
     if time < lane.next_hedge_at:
         return lane.next_hedge_at
-    slow, due = first.path, _due(lane.paths[first.path], first)
+    slow, due = first.path, _expected_arrival(lane.paths[first.path], first)
     if first.nbytes < BULK_BYTES:
         due += ACK_DELAY
     if lane.paths[slow].acked_bytes >= first.end_offset:
@@ -44,26 +40,26 @@ def hedge(lane: StripedLane, time: int) -> int:
     if lane.acked_arrival > due + LATE or is_far_off:
         _duplicate_from(lane, slow, time)
     elif time > due + LATE:
-        index = fastest_path(lane, 0, first.avoided_rails, time)
+        index = scheduler.fastest_path(lane, 0, first.avoided_rails, time)
         if not in_flight(lane.paths[index]):
-            # Does the peer still lack it?
             transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
-    # Where the peer is silent on all paths, looking ever more rarely lets the thread sleep.
+    # Back off while the peer is silent on all paths, so that the thread can sleep.
     return max(due + LATE, time + INTERVAL + (time - lane.heard_at) // 4)
 
 
 @compiled
 def _duplicate_from(lane: StripedLane, slow: int, time: int) -> None:
     path = lane.paths[slow]
-    path.ack_requested = path.sent_bytes  # so that it counts as late, and gets no more
+    path.ack_requested = path.sent_bytes  # the scheduler then sees it as overdue, and avoids it
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path != slow or fragment.resent:
             continue
-        index = fastest_path(lane, fragment.nbytes, fragment.avoided_rails, time)
+        index = scheduler.fastest_path(lane, fragment.nbytes, fragment.avoided_rails, time)
         other = lane.paths[index]
-        # Only one copy's use of the payload can be kept track of.
-        if index == slow or (fragment.outcome >= Sent.BY_REFERENCE and path.rail.pending_requests):
+        # `release` tracks only the latest transmission, so the first must be done with the payload.
+        is_being_read = fragment.outcome >= Sent.BY_REFERENCE and path.rail.pending_requests != 0
+        if index == slow or is_being_read:
             return
         if other.rail.bit & fragment.avoided_rails or pacing_delay(other.rail, True, time):
             return
@@ -75,7 +71,6 @@ def _duplicate_from(lane: StripedLane, slow: int, time: int) -> None:
 
 
 @compiled
-def _due(path: Path, fragment: Fragment) -> int:
-    return path.estimate.drained_at - int(
-        (path.sent_bytes - fragment.end_offset) / path.estimate.rate
-    )
+def _expected_arrival(path: Path, fragment: Fragment) -> int:
+    bytes_behind = path.sent_bytes - fragment.end_offset
+    return path.estimate.drained_at - int(bytes_behind / path.estimate.rate)

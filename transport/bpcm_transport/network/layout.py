@@ -1,8 +1,9 @@
-"""The state of striped lanes, their packets, and what they need of a rail.
+"""The state of network lanes, their packet format, and the interface to a rail.
 
-A **path** joins one of our rails to one of the peer's. A **fragment** is the part of a message that
-is given to one path. Fragments are numbered along the lane, whichever path takes them, so the
-receiver can put them in order and drop repeats.
+A **rail** is a network interface. A **path** joins one of our rails to one of the peer's, and a
+lane stripes its messages over its paths. A **fragment** is the part of a message that goes to one
+path. Rails carry **packets**: a **head** (`Packet`, then any message header) and a payload.
+Times are monotonic nanoseconds, and rates are bytes per nanosecond.
 """
 
 from enum import IntEnum
@@ -10,65 +11,62 @@ from enum import IntEnum
 from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
 from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 
-#: A lane has at most this many fragments, and this many bytes, that are not yet delivered.
-WINDOW_FRAGMENTS = 512
-WINDOW_BYTES = 8 * 1024 * 1024
-#: What every rail can carry, at least.
+#: The send window: a lane has at most this many fragments, and bytes, that are not yet released.
+WINDOW_FRAGMENTS, WINDOW_BYTES = 512, 8 * 1024 * 1024
+#: Every rail can carry a fragment of this size. Some carry more.
 LARGEST_FRAGMENT = 256 * 1024
-#: In place of a size: the head of a packet came, but its payload could not be fetched.
+#: Passed to `arrive` as the size: the head came, but the payload could not be fetched.
 LOST = -1
-#: In place of a size: the rail cannot accept the packet before it has an endpoint to the sender.
-#: The head only says who is calling, and the rail will deliver the packet later.
+#: Likewise: the rail has no endpoint to the sender yet, and will deliver the packet again later.
 UNCONNECTED = -2
 
 
 class Sent(IntEnum):
-    BROKEN = 0  # the endpoint is of no more use
+    BROKEN = 0  # the endpoint must be replaced
     COPIED = 1
-    BY_REFERENCE = 2  # the payload may be read until the packet has landed
-    FETCHED = 3  # the same, but later packets may land first, unless they are fetched too
+    BY_REFERENCE = 2  # the rail may read the payload until the packet is acknowledged
+    FETCHED = 3  # by reference, and read by the receiver (RDMA); unfetched packets may overtake it
 
 
 class Ack(IntEnum):
-    """When a packet is to be acknowledged, unless one going the other way does it first."""
+    """How soon the sender wants a packet acknowledged."""
 
-    DELAYED = 0
-    WHEN_IDLE = 1
-    IMMEDIATE = 2  # also before the receiver's caller returns to its program
+    DELAYED = 0  # within ACK_DELAY if it carries a fragment; otherwise never
+    WHEN_IDLE = 1  # as soon as a poll brings no packet
+    IMMEDIATE = 2  # also before the receiving thread returns to its program
 
 
 class Rail(Struct):
-    """One network interface. An endpoint delivers whole packets, or fails."""
+    """An endpoint of a rail delivers whole packets, or fails.
+
+    The targets of the first five callbacks are in `ucx.messages` and `ethernet.callbacks`.
+    """
 
     #: callback (rail, address) -> an endpoint, or 0. It does not block.
     connect: int
     #: callback (rail, endpoint). Afterwards the rail reads no payload sent through the endpoint.
     disconnect: int
-    #: callback (rail, endpoint, head, head bytes, payload, payload bytes, whether that is in GPU
-    #: memory) -> a `Sent`. The head is copied.
+    #: callback (rail, endpoint, head, head bytes, payload, payload bytes, whether the payload is in
+    #: GPU memory) -> a `Sent`. The head is always copied.
     send: int
     #: callback (rail) -> whether anything happened. Calls `arrive` for each packet.
     poll: int
     #: callback (rail) -> nanoseconds for which it needs no poll, unless its descriptor is readable.
     arm: int
-    #: callback (network, head, head bytes, payload, payload bytes, loan). A payload comes on loan
-    #: exactly if it was fetched.
+    #: callback (network, head, head bytes, payload, payload bytes, BufferRef). The reference is
+    #: null unless the payload was fetched. The target is `network.receiving.arrive`.
     arrive: int
     network: int
-    bit: int
+    bit: int  # its bit in `SendDescriptor.avoided_rails`
     largest_fragment: int
-    #: While this is 0 it reads no payload, whether that has landed or not.
-    pending_requests: int
-    #: Payloads pass through the kernel's buffers.
-    kernel_copies: int
-    #: It sends lost frames again itself, so it needs polling until no packet is unconfirmed.
+    pending_requests: int  # while this is 0, the rail reads no payload that was sent by reference
+    kernel_copies: int  # whether payloads pass through the kernel's buffers
+    #: The rail resends lost frames itself, so it needs polling until `unacked_packets` is 0.
     retransmits: int
     unacked_packets: int
-    #: The most bytes a nanosecond that this rank may send on it; 0 for no limit.
-    limit: float
-    #: Until when the limit holds the next fragment back, and when its paths will have drained.
-    paced_until: int
-    busy_until: int
+    limit: float  # the rate at which this rank may send; 0 for no limit
+    paced_until: int  # the limit holds bulk fragments back until then
+    busy_until: int  # when its paths are expected to have drained
     #: Running totals: bytes of fragments, those sent at the limit, and the time spent sending.
     sent_bytes: int
     paced_bytes: int
@@ -76,120 +74,109 @@ class Rail(Struct):
 
 
 class Packet(Struct):
-    """The head of every packet. That of a fragment goes on with the message's header."""
+    """The start of every packet's head."""
 
     job: int
     source: int
     path: int
-    #: The fragment's number; negative if it carries none.
-    number: int
-    #: The size of the payload with its zeros, if they were left out; else 0.
-    unpacked_bytes: int
-    ack: int
-    #: Bytes that the sender has given to this path, up to and with this packet.
-    offset: int
+    number: int  # the fragment's sequence number in the lane; negative if there is no fragment
+    unpacked_bytes: int  # the payload's original size if its zeros were left out; otherwise 0
+    ack: int  # an `Ack`
+    offset: int  # `Path.sent_bytes`, including this packet
     sent_at: int
-    #: Fragments of the opposite direction that have been delivered.
-    delivered: int
-    #: `offset` of the last packet that came the other way on this path, and when it came.
-    acked_bytes: int
-    acked_arrival: int
-    #: `offset` of the last such packet whose payload was fetched.
-    acked_fetch: int
-    #: The least time that a packet has taken the other way, plus the clocks' difference.
-    base_delay: int
-    #: How many payloads it has lost. A rise tells the sender to give the path up.
-    losses: int
-    #: Running totals of bytes that came the other way, and of the time the path took for them.
-    timed_bytes: int
+
+    # The other fields report on the opposite direction: of the lane, and then of this path.
+    delivered: int  # the number of fragments delivered
+    acked_bytes: int  # the highest `offset` received
+    acked_arrival: int  # when the last packet came, less `base_delay`: so on its sender's clock
+    acked_fetch: int  # the highest `offset` of a packet whose payload was fetched
+    base_delay: int  # see `ArrivalTiming`
+    losses: int  # how many payloads were lost; a rise makes their sender fail the path
+    timed_bytes: int  # see `ArrivalTiming`
     timed_ns: int
 
 
 FRAGMENT_HEAD_BYTES = Packet.SIZE + HEADER_BYTES
 
 
-class BandwidthEstimate(Struct):
-    """What the sender knows of a path's speed and queue."""
-
-    rate: float  # bytes a nanosecond
-    #: When the path will have delivered all that it was given.
-    drained_at: int
-    #: Fading sums, whose ratio is the rate.
-    recent_bytes: float
-    recent_ns: float
-    timed_bytes: int
-    timed_ns: int
-    last_bulk_send: int
-    #: Paths of one lane differ in this by as much as in latency.
-    base_delay: int
-
-
 class ArrivalTiming(Struct):
-    """The receiver's timing of a path."""
+    """The receiver's measurements of a path."""
 
-    #: The least arrival time minus sending time: the clocks' difference plus the path's latency.
-    base_delay: int
+    base_delay: int  # the least arrival time minus send time: latency plus the clocks' offset
     last_arrival: int
     last_bulk_arrival: int
+    #: Running totals: the bytes of bulk packets, and the time that the path took to carry them.
+    timed_bytes: int
+    timed_ns: int
+
+
+class BandwidthEstimate(Struct):
+    """What the sender knows of a path's bandwidth and queue."""
+
+    rate: float
+    drained_at: int  # when the path is expected to have delivered all that is in flight
+    #: Exponentially decaying sums, whose ratio is the rate.
+    recent_bytes: float
+    recent_ns: float
+    last_bulk_send: int
+    #: The peer's `ArrivalTiming`, as last reported.
+    base_delay: int
     timed_bytes: int
     timed_ns: int
 
 
 class Path(Struct):
     rail: Rail
-    remote: int  # the far rail's address
+    remote: int  # points to the address of the peer's rail
     endpoint: int
-    #: It is used only while no other path is up.
-    standby: int
+    standby: int  # it is used only while no other path is up
     up: Atomic
-    sent_bytes: int
-    acked_bytes: int
-    #: Like `landed` and `received`, but of packets whose payload was fetched.
-    acked_fetch: int
-    fetched_bytes: int
-    #: `sent` as of the last packet whose acknowledgement is awaited.
-    ack_requested: int
-    estimate: Inline[BandwidthEstimate]
-    received_bytes: int
-    losses: int
-    their_losses: int
-    timing: Inline[ArrivalTiming]
-    #: When what has come in must be acknowledged; 0 if nothing is owed.
-    ack_at: int
-    #: The peer has probed it, perhaps because our answers are lost. So the next asks for one too.
-    probed: int
-    payload_bytes_sent: int
 
-    #: Since when packets have been out with no word of them.
-    silent_since: int
-    #: How often the peer has been heard from in that time, and when that was last counted.
+    # Sending.
+    sent_bytes: int  # counts each packet that will be acknowledged, with its head
+    acked_bytes: int
+    acked_fetch: int
+    ack_requested: int  # `sent_bytes` after the last packet that needs a prompt acknowledgement
+    their_losses: int
+    payload_bytes_sent: int
+    estimate: Inline[BandwidthEstimate]
+
+    # Receiving. Outgoing packets report the first two as `acked_bytes` and `acked_fetch`.
+    received_bytes: int
+    fetched_bytes: int
+    losses: int
+    timing: Inline[ArrivalTiming]
+    ack_at: int  # when an acknowledgement must be sent; 0 if none is due
+    probed: int  # the peer has sent a probe, so our next acknowledgement asks for one in return
+
+    # Failover.
+    silent_since: int  # the last acknowledgement, or the send that ended an idle time
+    #: In how many ticks of this silence the peer answered on another path, and the last of them.
     missed_acks: int
     missed_at: int
-    broken: int
+    broken: int  # the endpoint has reported an error, or the peer a loss
     connected_at: int
     next_probe_at: int
     probe_interval: int
     failures: Atomic
     failed_at: int
-    #: After a failure it rests this long, however well it answers.
-    hold_down: int
+    hold_down: int  # how long it stays down after a failure, even if it answers
 
 
 class Fragment(Struct):
-    """Kept until delivered, so that another path can take it over. The header follows."""
+    """An entry of the send window, kept for resending. The message's header follows it."""
 
     payload: int
     nbytes: int
     unpacked_bytes: int
-    copied: int
+    copied: int  # the payload is the lane's own allocation, not the sender's array
     on_device: int
     avoided_rails: int
-    #: The path that it was last given to; -1 if that has failed.
+    resent: int
+    #: Of its latest transmission: the path (-1 once that has failed), `Packet.offset`, a `Sent`.
     path: int
-    #: The path's `sent` just after, and whether the rail borrowed the payload or has it fetched.
     end_offset: int
     outcome: int
-    resent: int
 
 
 FRAGMENT_BYTES = Fragment.SIZE + HEADER_BYTES
@@ -199,34 +186,32 @@ class StripedLane(Lane):
     network: "Network"
     paths: Array[Path]
     path_count: Atomic
-    #: The least of all rails', as any may have to take a fragment over.
-    largest_fragment: int
-    paths_up: int  # not counting one on standby
-    #: WINDOW_FRAGMENTS of FRAGMENT_BYTES each, by number.
-    send_window: int
+    paths_up: int  # not counting a standby path
+    largest_fragment: int  # the least of all rails, since any rail may have to resend a fragment
+
+    # Sending. These count fragments: released <= acknowledged <= sent.
     sent: int
-    acknowledged: int
+    acknowledged: int  # the peer has delivered this many
+    send_window: int  # the address of the fragments; see `sending.fragment_at`
     undelivered_bytes: int
-    #: Some fragments have lost their path.
-    needs_resend: int
-    #: When the peer last answered on any path; and when it was last found, by other means, to be
-    #: running although no path had answered for long.
-    heard_at: Atomic
-    confirmed_alive_at: Atomic
-    first_heard_at: int
-    #: Since when it has wanted an answer and had none on any path; else 0.
-    silent_since: Atomic
-    next_keepalive_at: int
-    #: The latest moment that the peer's acknowledgements speak of.
-    acked_arrival: int
+    needs_resend: int  # some fragment's path has failed
+    acked_arrival: int  # arrival time of the newest packet that the peer has acknowledged
     next_hedge_at: int
-    #: Fragments that came before their turn, by number.
-    reorder_buffer: Array[int]
-    buffered: int
+
+    # Receiving.
     delivered: int
-    #: The peer is waiting to hear that this many have been delivered.
-    ack_requested: int
-    #: Whether it is on the network's list of lanes that need tending.
+    ack_requested: int  # the peer is waiting to hear that this many fragments were delivered
+    reorder_buffer: Array[int]  # a `ReceiveDescriptor` or 0, by number % WINDOW_FRAGMENTS
+    buffered: int
+
+    # Failover.
+    first_heard_at: int
+    heard_at: Atomic  # when the peer last acknowledged something new, on any path
+    confirmed_alive_at: Atomic  # when the control channel last showed that the peer is running
+    silent_since: Atomic  # since when an answer has been outstanding on all paths; otherwise 0
+    next_keepalive_at: int
+
+    # Its place in `Network.active` and `Network.new_lanes`.
     is_active: int
     next_active: "StripedLane"
     next_new: "StripedLane"
@@ -238,24 +223,17 @@ class Network(Transport):
     size: int
     rails: Array[int]
     rail_count: Atomic
-    #: By rank; null until the first operation with that peer.
-    lanes: Array[int]
+    lanes: Array[int]  # by rank; null until the lane is started
     #: By rank: whether it has sent a packet while there was no lane to it. The eventfd rings then.
     connecting: Array[int]
     connection_doorbell: int
-    #: Lanes that were added and are not yet listed.
-    new_lanes: Atomic
-    active: StripedLane
+    troubled: Array[int]  # by rank: whether a path is down, or an answer is outstanding
+    new_lanes: Atomic  # a lock-free stack of lanes that the next poll will start
+    active: StripedLane  # the list of lanes that have timers running or work to do
     next_timer: int
-    #: Since when every poll has brought packets, and whether that has been too long not to tend.
-    busy_since: int
-    timers_overdue: int
-    #: When a fragment that a limit has held back may go; 0 if there is none.
-    resume_at: int
-    #: By rank: whether a path of the lane is down, or its peer is overdue.
-    troubled: Array[int]
-    #: What is sent to measure a path that gets no fragments.
-    padding: int
+    busy_since: int  # every poll since then has brought packets
+    timers_overdue: int  # that has lasted for BUSY_INTERVAL
+    resume_at: int  # when to retry a send that pacing or a lack of memory refused; or 0
+    padding: int  # the payload of packets that only measure a path
     skips_zeros: int
-    #: Room for one fragment with its zeros put back.
-    unpacked: int
+    unpacked: int  # a buffer for one fragment with its zeros restored

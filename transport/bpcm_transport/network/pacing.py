@@ -1,4 +1,8 @@
-"""Keeps a rank to its limit on each rail, and counts what the limits are set by."""
+"""Pacing: keeps a rank to the rate limit that the daemon has set for each rail.
+
+Each fragment advances `Rail.paced_until` by its size over the limit, and bulk fragments wait until
+that time. It is a token bucket of depth BURST. The daemon sets limits by the totals counted here.
+"""
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import MILLISECOND
@@ -6,18 +10,15 @@ from bpcm_transport.network.layout import Network, Path, Rail
 
 #: A rank that has sent less than its limit may catch up by this much.
 BURST = 20 * MILLISECOND
-#: Small messages, which others wait for, may borrow this much.
+#: Small messages may run this far ahead of the limit, because other ranks wait for them.
 SMALL_MESSAGE_ALLOWANCE = 100 * MILLISECOND
 
 
 @compiled
 def pacing_delay(rail: Rail, is_bulk: bool, time: int) -> int:
     """How long a fragment must wait."""
-    return (
-        max(rail.paced_until - time - (0 if is_bulk else SMALL_MESSAGE_ALLOWANCE), 0)
-        if rail.limit
-        else 0
-    )
+    allowance = 0 if is_bulk else SMALL_MESSAGE_ALLOWANCE
+    return max(rail.paced_until - time - allowance, 0) if rail.limit else 0
 
 
 @compiled
@@ -27,7 +28,7 @@ def resume_by(network: Network, time: int) -> None:
 
 @compiled
 def charge(path: Path, nbytes: int, time: int) -> None:
-    """For a fragment that was just given to the path."""
+    """Account for a fragment that was just sent on the path."""
     rail, limit = path.rail, path.rail.limit
     rail.sent_bytes += nbytes
     if limit:

@@ -1,4 +1,9 @@
-"""Polls the rails, and does what falls due on a lane: acknowledging, and watching its paths."""
+"""The transport's callbacks: they poll the rails, and run the timers of the active lanes.
+
+Timers (acknowledgements, failover, hedging) run when a poll brings no packet. Right after a packet
+the engine is likely to reply, and its reply carries the acknowledgement for free. The targets of
+`rail.poll` and `rail.arm` are in `ucx.messages` and `ethernet.callbacks`.
+"""
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import compare_and_swap, invoke
@@ -10,13 +15,13 @@ from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Rail, 
 from bpcm_transport.network.receiving import deliver_buffered, free_buffered
 from bpcm_transport.network.sending import ACKNOWLEDGEMENT, activate, release, transmit
 
-#: While packets keep coming, lanes are tended only this often, so acknowledgements cover several.
+#: While packets keep coming, timers run only this often, so one acknowledgement covers several.
 BUSY_INTERVAL = 100 * MICROSECOND
 _NEW_LANES = Network.FIELDS["new_lanes"].offset
 
 
 def add_lane(address: int) -> int:
-    """Any thread may call this."""
+    """Push a lane for the next poll to start. Any thread may call this."""
     lane = view(StripedLane, address)
     network = lane.network
     while True:
@@ -25,22 +30,21 @@ def add_lane(address: int) -> int:
             return 0
 
 
-def poll(address: int, leaving: int) -> int:
-    """It never tends just after a packet has come, as the engine's answer may acknowledge it."""
+def poll(address: int, is_returning: int) -> int:
     network = view(Network, address)
-    moved = (leaving != 0 or network.timers_overdue != 0) and _run_timers(network)
-    if leaving:
+    moved = (is_returning != 0 or network.timers_overdue != 0) and _run_timers(network)
+    if is_returning:
         return moved
     while network.new_lanes:
         lane = view(StripedLane, network.new_lanes)
         if compare_and_swap(address + _NEW_LANES, lane.address, lane.next_new.address):
             network.lanes[lane.peer] = lane.address
             activate(lane)
-    heard = False
+    received = False
     for index in range(network.rail_count):
         rail = view(Rail, network.rails[index])
-        heard |= invoke(rail.poll, rail.address) != 0
-    if not heard:
+        received |= invoke(rail.poll, rail.address) != 0
+    if not received:
         return _run_timers(network) | moved
     time = now()
     network.busy_since = network.busy_since or time
@@ -62,7 +66,7 @@ def arm(address: int) -> int:
 
 
 def abort(address: int) -> int:
-    """Also the way to close. Peers that leave too are waiting for our acknowledgements."""
+    """Also used to close. It sends the acknowledgements that are due, as closing peers wait."""
     network = view(Network, address)
     for peer in range(network.size):
         lane = view(StripedLane, network.lanes[peer])
@@ -96,6 +100,7 @@ def _run_timers(network: Network) -> bool:
         for index in range(lane.path_count):
             path = lane.paths[index]
             if path.ack_at and time >= path.ack_at:
+                # Ask for an answer after a probe, and on a path that has never been up.
                 asks, path.probed = path.probed if path.up else not path.hold_down, False
                 transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE if asks else Ack.DELAYED, time)
             due = time if path.broken else min(due, path.ack_at or due)

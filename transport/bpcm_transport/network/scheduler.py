@@ -1,37 +1,36 @@
-"""Measures each path's rate and queue, and picks the path that would deliver a fragment first.
+"""The path scheduler, and the bandwidth estimates that it goes by.
 
-The receiver does the timing, from the sender's time stamps. So a queue in the opposite direction,
-which delays acknowledgements, does not make a path look slow.
+Packets carry their send time. The receiver times each bulk packet from when the path could have
+started on it: its send time plus the base delay, or the previous arrival if that is later. It
+reports running totals of bytes and time, and the sender's rate is their moving average. So a queue
+in the opposite direction, which delays acknowledgements, does not make a path look slow.
+
+The rate and the bytes in flight tell when a path will drain. Each fragment goes to the path that
+would deliver it first, and is sized by that path's rate.
 """
 
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.system import FOREVER, MICROSECOND, MILLISECOND
-from bpcm_transport.network.layout import (
-    FRAGMENT_HEAD_BYTES,
-    LARGEST_FRAGMENT,
-    ArrivalTiming,
-    Packet,
-    Path,
-    StripedLane,
-)
+from bpcm_transport.network import layout
+from bpcm_transport.network.layout import ArrivalTiming, Packet, Path, StripedLane
 from bpcm_transport.network.pacing import pacing_delay
 
 FIRST_RATE = 0.125  # 1 Gbit/s
-#: A guessed rate counts as if it had been measured for this long.
+#: The initial rate weighs as much as a measurement of this duration.
 FIRST_GUESS_WEIGHT = 2 * MILLISECOND
-#: Smaller packets measure latency, not rate.
+#: A payload of this size or more is bulk. The time of a smaller one shows latency, not bandwidth.
 BULK_BYTES = 4096
-#: The rate is that of about this much of the path's latest busy time.
+#: The moving average covers about this much of the path's most recent busy time.
 AVERAGING_TIME = 30 * MILLISECOND
 #: A fragment occupies its path for about this long, which bounds how unevenly the paths finish.
 QUANTUM, SHORTEST_QUANTUM = 500 * MICROSECOND, 100 * MICROSECOND
 SMALLEST_FRAGMENT = 8 * 1024
-#: How far ahead a path is filled: enough to bridge a thread's being descheduled.
+#: How much work is queued on a path: enough to keep it busy while our thread is descheduled.
 QUEUE_TIME = 2 * MILLISECOND
-#: But what the kernel copies should still be in the cache when it is copied again.
+#: A further limit where the kernel copies, so that data is still cached for its next copy.
 CACHED_BYTES = 1024 * 1024
-#: An acknowledgement that nobody waits for may take this long, as the peer's caller has left.
+#: An acknowledgement that was not urgent may take this long, as the peer may not be polling.
 DELAYED_ACK_TIMEOUT = 20 * MILLISECOND
 #: Latencies this close count as equal.
 JITTER = 5 * MICROSECOND
@@ -46,26 +45,25 @@ def in_flight(path: Path) -> int:
 
 @compiled
 def fastest_path(lane: StripedLane, nbytes: int, avoided_rails: int, time: int) -> int:
-    """Its index, or -1 if none is up."""
-    best, best_finish, nearest = -1, 0, 2**62
+    """The index of the path that would deliver the next fragment first; -1 if none is up."""
+    best, best_finish, least_delay = -1, 0, 2**62
     for index in range(lane.path_count):
         if lane.paths[index].up:
-            nearest = min(nearest, lane.paths[index].estimate.base_delay)
+            least_delay = min(least_delay, lane.paths[index].estimate.base_delay)
     for index in range(lane.path_count):
         path = lane.paths[index]
         if path.up and not (path.standby and lane.paths_up):
-            pause = pacing_delay(path.rail, nbytes >= BULK_BYTES, time)
-            finish = max(path.estimate.drained_at - time, pause)
+            delay = pacing_delay(path.rail, nbytes >= BULK_BYTES, time)
+            finish = max(path.estimate.drained_at - time, delay)
             if nbytes >= BULK_BYTES:
                 finish += int(fragment_bytes(lane, path, nbytes) / path.estimate.rate)
             else:
-                finish += int((nbytes + FRAGMENT_HEAD_BYTES) / path.estimate.rate)
-                finish += max(path.estimate.base_delay - nearest - JITTER, 0)
-            patience = (
-                2 * QUEUE_TIME if path.ack_requested > path.acked_bytes else DELAYED_ACK_TIMEOUT
-            )
-            if in_flight(path) and time - path.silent_since > patience + finish:
-                finish = time - path.silent_since  # it is late, and may be as late again
+                finish += int((nbytes + layout.FRAGMENT_HEAD_BYTES) / path.estimate.rate)
+                finish += max(path.estimate.base_delay - least_delay - JITTER, 0)
+            is_urgent = path.ack_requested > path.acked_bytes
+            timeout = 2 * QUEUE_TIME if is_urgent else DELAYED_ACK_TIMEOUT
+            if in_flight(path) and time - path.silent_since > timeout + finish:
+                finish = time - path.silent_since  # overdue: expect as long a wait again
             if path.rail.bit & avoided_rails:
                 finish += FOREVER
             if best < 0 or finish < best_finish:
@@ -75,21 +73,22 @@ def fastest_path(lane: StripedLane, nbytes: int, avoided_rails: int, time: int) 
 
 @compiled
 def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
+    """How much of a message of `nbytes` to give to this path."""
     if nbytes <= SMALLEST_FRAGMENT:
         return nbytes
-    quantum, least = float(QUANTUM), LARGEST_FRAGMENT
+    quantum, least = float(QUANTUM), layout.LARGEST_FRAGMENT
     if lane.path_count > 1:
-        # With little else on its way, a message is spread over all paths.
+        # With little else in flight, smaller fragments spread the message over all paths.
         spread = (nbytes + lane.undelivered_bytes) / total_rate(lane)
         quantum, least = max(min(quantum, spread), SHORTEST_QUANTUM), SMALLEST_FRAGMENT
     most = min(max(int(_rate(path) * quantum), least) // GRAIN * GRAIN, lane.largest_fragment)
-    takes_the_rest = nbytes <= min(most + most // 2, lane.largest_fragment)
-    return nbytes if takes_the_rest else most
+    # Up to half as much again goes in one piece, rather than leave a tiny last fragment.
+    return nbytes if nbytes <= min(most + most // 2, lane.largest_fragment) else most
 
 
 @compiled
 def total_rate(lane: StripedLane) -> float:
-    total = 1e-9
+    total = 1e-9  # callers divide by it
     for index in range(lane.path_count):
         total += _rate(lane.paths[index]) * (lane.paths[index].up != 0)
     return total
@@ -102,9 +101,8 @@ def _rate(path: Path) -> float:
 
 @compiled
 def is_full(path: Path, time: int) -> bool:
-    round_trip = max(
-        path.estimate.base_delay + path.timing.base_delay, 0
-    )  # the clocks' difference cancels
+    # The clocks' offset cancels in the sum of both directions' base delays.
+    round_trip = max(path.estimate.base_delay + path.timing.base_delay, 0)
     queued = in_flight(path) - 2 * round_trip * path.estimate.rate
     if path.rail.kernel_copies and queued > CACHED_BYTES:
         return True
@@ -118,9 +116,8 @@ def note_sent(path: Path, nbytes: int, time: int) -> None:
     if nbytes >= BULK_BYTES:
         path.estimate.last_bulk_send = time
     path.sent_bytes += nbytes
-    path.estimate.drained_at = max(path.estimate.drained_at, time) + int(
-        nbytes / path.estimate.rate
-    )
+    starts_at = max(path.estimate.drained_at, time)
+    path.estimate.drained_at = starts_at + int(nbytes / path.estimate.rate)
 
 
 @compiled
@@ -152,6 +149,6 @@ def note_ack(path: Path, packet: Packet) -> None:
 
 @compiled
 def discount_history(path: Path) -> None:
-    """Let the next packet raise the rate by up to twice, however much was measured before."""
+    """Give the past the weight of one small fragment, so that the next can double the rate."""
     path.estimate.recent_bytes = SMALLEST_FRAGMENT
     path.estimate.recent_ns = SMALLEST_FRAGMENT / path.estimate.rate

@@ -1,42 +1,38 @@
-"""Cuts messages into fragments, gives them to paths, and keeps them until they are delivered."""
+"""Cuts messages into fragments, sends them, and keeps them until the peer has delivered them.
+
+Fragments have one sequence of numbers per lane, whichever path takes them, so any path can resend
+one. `receiving` explains the acknowledgements. A payload sent by reference gets its fragment's
+number plus 1 as its ticket, which is released once it is delivered and no rail can still read it.
+"""
 
 from bpcm_transport.lane import FULL, HEADER_BYTES, SendDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now
-from bpcm_transport.network import scheduler
-from bpcm_transport.network.layout import (
-    FRAGMENT_BYTES,
-    FRAGMENT_HEAD_BYTES,
-    LARGEST_FRAGMENT,
-    WINDOW_BYTES,
-    WINDOW_FRAGMENTS,
-    Ack,
-    Fragment,
-    Packet,
-    Path,
-    Sent,
-    StripedLane,
-)
+from bpcm_transport.network import layout, scheduler
+from bpcm_transport.network.layout import Ack, Fragment, Packet, Path, Sent, StripedLane
 from bpcm_transport.network.pacing import charge, pacing_delay, resume_by
 from bpcm_transport.network.scheduler import BULK_BYTES, QUEUE_TIME, SMALLEST_FRAGMENT, in_flight
 from bpcm_transport.network.zeros import LARGEST_BITMAP, is_worth_packing, pack
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
-#: The same for a hurried one, on a rail that needs no registered memory.
+#: The same for a latency-bound message, on a rail where the kernel copies it anyway.
 LATENCY_COPY_UP_TO = 64 * 1024
 #: Nothing signals that memory has become free, so a send that found none is tried again after this.
 MEMORY_RETRY = MILLISECOND
-IDLE_PATH_AFTER, CONNECT_GRACE = 50 * MILLISECOND, 500 * MILLISECOND
-#: In place of a fragment's number. A probe is an acknowledgement on a path that is down.
+IDLE_PATH_AFTER = 50 * MILLISECOND
+#: An avoided rail is not used this soon after the lane first came up.
+CONNECT_GRACE = 500 * MILLISECOND
+#: `Packet.number` without a fragment. A probe is an acknowledgement on a path that is down.
 ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 
 
 def send(address: int, descriptor: int) -> int:
     lane, message = view(StripedLane, address), view(SendDescriptor, descriptor)
-    if lane.sent - lane.released >= WINDOW_FRAGMENTS or lane.undelivered_bytes >= WINDOW_BYTES:
+    unreleased = lane.sent - lane.released
+    if unreleased >= layout.WINDOW_FRAGMENTS or lane.undelivered_bytes >= layout.WINDOW_BYTES:
         return FULL
     time, is_bulk = now(), message.nbytes >= BULK_BYTES
     index = scheduler.fastest_path(lane, message.nbytes, message.avoided_rails, time)
@@ -74,7 +70,7 @@ def _fill(fragment: Fragment, lane: StripedLane, path: Path, message: SendDescri
     Without memory a large payload goes by reference. A small one may lie on the caller's stack and
     must be copied, so the result is then False.
     """
-    payload, nbytes = message.payload, min(message.nbytes, LARGEST_FRAGMENT)
+    payload, nbytes = message.payload, min(message.nbytes, layout.LARGEST_FRAGMENT)
     room = scheduler.fragment_bytes(lane, path, message.nbytes)
     move_bytes(fragment.address + size_of(Fragment), message.header, HEADER_BYTES)
     fragment.payload, fragment.nbytes, fragment.unpacked_bytes = payload, room, 0
@@ -84,7 +80,7 @@ def _fill(fragment: Fragment, lane: StripedLane, path: Path, message: SendDescri
         return True
     prefers_copy = message.latency_bound != 0 and path.rail.kernel_copies != 0
     if nbytes > COPY_UP_TO and lane.network.skips_zeros and is_worth_packing(lane, payload, nbytes):
-        room = min(room, LARGEST_FRAGMENT - LARGEST_BITMAP)
+        room = min(room, layout.LARGEST_FRAGMENT - LARGEST_BITMAP)
         packed = malloc(room + LARGEST_BITMAP)
         if packed:
             fragment.payload, fragment.copied = packed, True
@@ -100,7 +96,7 @@ def _fill(fragment: Fragment, lane: StripedLane, path: Path, message: SendDescri
 
 @compiled
 def _measure_if_idle(lane: StripedLane, index: int, is_bulk: bool, time: int) -> None:
-    """A path that is too slow to be chosen would otherwise never be seen to recover."""
+    """Measure an unused path, or one that seemed too slow would never be seen to recover."""
     path = lane.paths[index]
     if not path.up or path.standby or in_flight(path):
         return
@@ -114,13 +110,13 @@ def _measure_if_idle(lane: StripedLane, index: int, is_bulk: bool, time: int) ->
 
 @compiled
 def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) -> None:
-    """Send a fragment, an acknowledgement or padding on one path."""
+    """Send fragment `number`, or ACKNOWLEDGEMENT, PADDING or PROBE, on path `index`."""
     path, fragment = lane.paths[index], fragment_at(lane, number)
     packet = view(Packet, stack_words())
     head_bytes, payload, nbytes = size_of(Packet), lane.network.padding, 0
     if number >= 0:
         move_bytes(packet.address + head_bytes, fragment.address + size_of(Fragment), HEADER_BYTES)
-        head_bytes, payload, nbytes = FRAGMENT_HEAD_BYTES, fragment.payload, fragment.nbytes
+        head_bytes, payload, nbytes = layout.FRAGMENT_HEAD_BYTES, fragment.payload, fragment.nbytes
         path.payload_bytes_sent += nbytes
     elif number == PADDING:
         nbytes = SMALLEST_FRAGMENT
@@ -141,12 +137,9 @@ def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) ->
     path.ack_at = 0
 
     rail, outcome = path.rail, Sent.BROKEN.value
-    if path.endpoint:
-        on_device = number >= 0 and fragment.on_device != 0
-        head = packet.address
-        outcome = invoke(
-            rail.send, rail.address, path.endpoint, head, head_bytes, payload, nbytes, on_device
-        )
+    if path.endpoint:  # the target is `send` in `ucx.messages` or `ethernet.callbacks`
+        parts = packet.address, head_bytes, payload, nbytes, number >= 0 and fragment.on_device != 0
+        outcome = invoke(rail.send, rail.address, path.endpoint, *parts)
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
         fragment.path, fragment.end_offset, fragment.outcome = index, path.sent_bytes, outcome
@@ -168,9 +161,10 @@ def resend_unassigned(lane: StripedLane, time: int) -> None:
 
 @compiled
 def release(lane: StripedLane) -> None:
+    """Release the delivered fragments, in order, whose payloads no rail can still read."""
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
-        # A second copy may still be waiting to be read, though the first has got through.
+        # One transmission got through, but a rail may still read the payload for another.
         if fragment.path >= 0 and fragment.outcome >= Sent.BY_REFERENCE:
             path = lane.paths[fragment.path]
             read_until = path.acked_fetch if fragment.outcome == Sent.FETCHED else path.acked_bytes
@@ -184,6 +178,7 @@ def release(lane: StripedLane) -> None:
 
 @compiled
 def activate(lane: StripedLane) -> None:
+    """Put the lane on the list that `progress` runs the timers of."""
     if not lane.is_active:
         lane.is_active, lane.next_active = True, lane.network.active
         lane.network.active = lane
@@ -192,4 +187,5 @@ def activate(lane: StripedLane) -> None:
 
 @compiled
 def fragment_at(lane: StripedLane, number: int) -> Fragment:
-    return view(Fragment, lane.send_window + number % WINDOW_FRAGMENTS * FRAGMENT_BYTES)
+    place = number % layout.WINDOW_FRAGMENTS
+    return view(Fragment, lane.send_window + place * layout.FRAGMENT_BYTES)

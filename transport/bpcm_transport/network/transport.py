@@ -1,4 +1,4 @@
-"""Builds striped lanes over a set of rails."""
+"""The Python side of the network transport: it owns the rails, and builds lanes over them."""
 
 import os
 import select
@@ -16,6 +16,7 @@ from bpcm_transport.network import layout, progress, receiving, scheduler, sendi
 from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Path, Rail, StripedLane
 
 MOST_RAILS = 63
+#: How long the peer must answer elsewhere before a failed, or never working, path counts as dead.
 DEAD_AFTER, NEVER_UP_AFTER = 300 * MILLISECOND, 2000 * MILLISECOND
 
 
@@ -28,14 +29,14 @@ class RailBinding(NamedTuple):
 
 
 class RailDriver(Protocol):
-    """What a network transport provides for each rail."""
+    """Owns one rail. See `ucx.rail` and `ethernet.rail`."""
 
     @property
     def state(self) -> Rail: ...
 
     #: What a peer passes to its own rail's `connect`.
     address: bytes
-    #: One is readable when the armed rail has work.
+    #: One of these becomes readable when the armed rail has work.
     descriptors: set[int]
     transport: str
     #: The TCP addresses that it listens on.
@@ -46,21 +47,20 @@ class RailDriver(Protocol):
         """Whether it can send from GPU memory and receive into it."""
 
     def register(self, address: int, nbytes: int) -> None:
-        """Prepare memory that will be used again and again."""
+        """Register memory with the NIC ahead of its use."""
 
     def receive_into_device(self, address: int, nbytes: int) -> None:
-        """Payloads from a peer's GPU are to land in this GPU memory."""
+        """Use this GPU memory as receive buffers for payloads from peers' GPUs."""
 
     def close(self) -> None: ...
 
 
 class Route(NamedTuple):
-    """Both ends of a lane must list its routes in the same order."""
+    """Describes a path. Both ends of a lane must list its routes in the same order."""
 
     rail: str
     remote: bytes
-    #: What the rail is thought to carry, until it is measured.
-    bytes_per_second: float | None = None
+    bytes_per_second: float | None = None  # the initial bandwidth estimate
     standby: bool = False
 
 
@@ -69,12 +69,10 @@ class PathReport(NamedTuple):
     rail: str
     transport: str
     up: bool
-    #: It has stayed down while the peer answered elsewhere.
-    dead: bool
+    dead: bool  # the path has stayed down while the peer answered on another
     failures: int
     bytes_sent: int
-    #: None until it has carried enough to tell.
-    bytes_per_second: float | None
+    bytes_per_second: float | None  # None until the path has carried enough to be measured
 
 
 class NetworkTransport:
@@ -124,7 +122,7 @@ class NetworkTransport:
         self.state.rail_count = index + 1
 
     def make_lane(self, peer: int, routes: Sequence[Route]) -> StripedLane:
-        """It connects once it has a receiver and is passed to `start`."""
+        """The lane begins to connect when it is passed to `start`."""
         send_window = np.zeros(WINDOW_FRAGMENTS * layout.FRAGMENT_BYTES, np.uint8)
         lane = StripedLane.new(
             peer=peer,
@@ -142,7 +140,7 @@ class NetworkTransport:
         return lane
 
     def add_path(self, peer: int, route: Route) -> None:
-        """A lane that has started has room for one more, and must then be started again."""
+        """A started lane has room for one more path. Pass it to `start` again afterwards."""
         lane, remote = self.lanes[peer], np.frombuffer(route.remote, np.uint8).copy()
         self._remote_addresses.append(remote)
         path = lane.paths[lane.path_count]
@@ -164,21 +162,19 @@ class NetworkTransport:
         ]
 
     def troubled(self) -> set[int]:
-        """The peers to which a path is down, or from which an answer is awaited."""
+        """The peers to which a path is down, or from which an answer is outstanding."""
         return set(np.flatnonzero(self._troubled).tolist())
 
     def undelivered(self) -> list[int]:
-        """The peers that have not yet taken all that was sent to them."""
+        """The peers that have not yet acknowledged all that was sent to them."""
         return [peer for peer, lane in list(self.lanes.items()) if lane.acknowledged < lane.sent]
 
     def is_settled(self) -> bool:
-        """Whether closing now would lose no last word on a rail that sends frames again itself."""
-        paths = (
-            lane.paths[i] for lane in list(self.lanes.values()) for i in range(lane.path_count)
-        )
-        return not any(
-            p.up and p.rail.retransmits and (p.ack_at or p.rail.unacked_packets) for p in paths
-        )
+        """Whether closing now would lose no acknowledgement on a rail that retransmits itself."""
+        lanes = list(self.lanes.values())
+        paths = (lane.paths[index] for lane in lanes for index in range(lane.path_count))
+        retransmitting = (path for path in paths if path.up and path.rail.retransmits)
+        return not any(path.ack_at or path.rail.unacked_packets for path in retransmitting)
 
     def confirm_alive(self, peer: int) -> None:
         """Record that the peer is known to be running, so that its silent paths count as failed."""
@@ -218,7 +214,7 @@ class NetworkTransport:
         ]
 
     def close(self) -> None:
-        """After the transport's `abort`. Nothing may be polling."""
+        """Call it after the transport's `abort`, when no thread polls any more."""
         self._events.close()
         for rail in self.rails.values():
             rail.close()

@@ -1,7 +1,7 @@
 """Leaves blocks of zeros out of a fragment, where that takes less time than sending them.
 
-A packed payload is the blocks that are not zero, and then a bit for every block: whether it is
-there. The receiver puts the zeros back, so the engine sees the same bytes either way.
+A packed payload holds the nonzero blocks of GRAIN bytes, and then a bitmap of which blocks those
+are. The receiver restores the zeros, so the engine sees the same bytes either way.
 """
 
 from bpcm_transport.lane import GRAIN
@@ -22,10 +22,10 @@ LEAST_SAVING = 0.1
 
 @compiled
 def is_worth_packing(lane: StripedLane, payload: int, nbytes: int) -> bool:
-    """By a few samples, which is all that dense data is charged."""
+    """Judges by a few sampled blocks, so that dense data costs next to nothing."""
     blocks, zeros = nbytes // GRAIN, 0
     for sample in range(SAMPLES):
-        # Steps of the golden ratio fall in with no row length.
+        # Golden-ratio steps, because a fixed stride could coincide with a matrix's row length.
         block = (sample * 40503 & 0xFFFF) * blocks >> 16
         zeros += _is_zero(payload + block * GRAIN)
     return zeros / SAMPLES > max(COST * total_rate(lane), LEAST_SAVING)
@@ -33,7 +33,7 @@ def is_worth_packing(lane: StripedLane, payload: int, nbytes: int) -> bool:
 
 @compiled
 def pack(packed: int, room: int, payload: int, nbytes: int) -> tuple[int, int]:
-    """Until `room` is used; there must be LARGEST_MAP more. Gives the bytes written and read."""
+    """Fill up to `room` bytes, plus LARGEST_BITMAP. Returns the bytes written and consumed."""
     present, written, block = stack_page(), 0, 0
     bits = words(present)
     zero_bytes(present, LARGEST_BITMAP)
@@ -49,7 +49,7 @@ def pack(packed: int, room: int, payload: int, nbytes: int) -> tuple[int, int]:
 
 @compiled
 def unpack(unpacked: int, unpacked_bytes: int, packed: int, nbytes: int) -> bool:
-    """False if the sizes do not fit together."""
+    """False if the sizes and the bitmap are inconsistent."""
     blocks, read, present = unpacked_bytes // GRAIN, 0, stack_page()
     end = nbytes - _bitmap_bytes(blocks)
     if not 0 < unpacked_bytes <= LARGEST_FRAGMENT or unpacked_bytes % GRAIN or end < 0:

@@ -1,4 +1,4 @@
-"""Passes descriptors among the ranks of a node, over Unix sockets."""
+"""Passes file descriptors among the ranks of a node, over Unix sockets."""
 
 import hmac
 import os

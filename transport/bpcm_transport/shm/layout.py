@@ -1,7 +1,7 @@
-"""What lies in a rank's shared memory, and the private state of each end of a lane.
+"""The layout of a rank's shared memory, and the private state of each end of a lane.
 
-Every rank owns two memfds, which its local peers map: an outbox, with a ring for each peer, which
-they only read, and an arena for arrays.
+Every rank owns two memfds, which its local peers map: an **outbox**, which they only read and which
+holds a ring for each of them, and an **arena** for arrays. `rings` explains the protocol.
 """
 
 from bpcm_transport.lane import HEADER_BYTES, Lane, Transport
@@ -11,21 +11,21 @@ PAGE = 4096
 SLOTS = 128
 SLOT_BYTES = 128
 DATA_BYTES = 512 * 1024
-#: A ring is a page for its `Receipts`, the slots, and the data area.
+#: A ring consists of a page for its `ReadCursor`, the slots, and the data area.
 RING_BYTES = PAGE + SLOTS * SLOT_BYTES + DATA_BYTES
 
 
 class Status(Struct):
     """The first page of an outbox."""
 
-    #: Odd while the owner sleeps or is about to; it changes with every sleep.
+    #: Odd while the owner sleeps or is about to. It rises with every sleep.
     sleep_count: Atomic
     #: The owner has failed, so its program may be changing arrays that messages point to.
     aborted: Atomic
 
 
 class ReadCursor(Struct):
-    """How far the owner of this ring has read the peer's."""
+    """How far this ring's owner has read the peer's ring: in slots, and in the data area."""
 
     slots: Atomic
     data: Atomic
@@ -34,9 +34,9 @@ class ReadCursor(Struct):
 class Slot(Struct):
     """One message. The header follows, and after it a payload that fits."""
 
-    sequence: Atomic  # 1 + the message's number; written last
+    sequence: Atomic  # 1 + the message's number; written last, to publish the slot
     nbytes: int
-    #: From 0 up, a position in the stream of the data area; below 0, ~offset in the arena.
+    #: If negative, ~offset in the arena. Otherwise an offset in the data area, modulo DATA_BYTES.
     position: int
 
 
@@ -55,13 +55,11 @@ class ShmLane(Lane):
     their_arena_bytes: int
     sent_slots: int
     sent_data: int
-    #: With `released`, the peer's `Receipts` as last read.
-    released_data: int
-    #: The lane was full or has lent a payload, so the peer's `Receipts` are of interest.
-    awaits_release: int
+    released_data: int  # this and `released` are the peer's `ReadCursor`, as last read
+    awaits_release: int  # the ring was full or a ticket is out, so polls must read that cursor
     last_ticket: int
-    last_wakeup: int
-    refused: int
+    last_wakeup: int  # the peer's `sleep_count` when we last rang its doorbell
+    refused: int  # our receiver refused the next message, so that is no reason to stay awake
 
 
 class ShmTransport(Transport):

@@ -1,4 +1,4 @@
-"""Shared memory that has no name, and so cannot outlive its users or fill /dev/shm."""
+"""Anonymous shared memory (memfd), which cannot outlive its users or fill /dev/shm."""
 
 import bisect
 import ctypes
@@ -36,7 +36,7 @@ def create(name: str, nbytes: int) -> int:
 
 
 def arena_bytes(local_ranks: int) -> int:
-    """As much as the machine has, unless a limit leaves less for every rank's arena."""
+    """The machine's memory size, unless a resource limit leaves less for each rank's arena."""
     nbytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     for limit, share in ((resource.RLIMIT_AS, 4 * local_ranks), (resource.RLIMIT_FSIZE, 1)):
         allowed = resource.getrlimit(limit)[0]
@@ -46,14 +46,14 @@ def arena_bytes(local_ranks: int) -> int:
 
 
 class Arena(Mapping):
-    """One sparse mapping that all of a rank's shared arrays are cut from.
+    """One sparse mapping from which all of a rank's shared arrays are allocated.
 
-    Peers map it once, so lending them a payload takes nothing but an offset.
+    Peers map it once, so sending a payload by reference takes only an offset.
     """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, writable=True)
-        self._gaps = [(0, self.nbytes)]
+        self._gaps = [(0, self.nbytes)]  # the free ranges, in order
         # Finalizers can run inside `allocate`, so they must not take its lock.
         self._freed: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
@@ -84,8 +84,7 @@ class Arena(Mapping):
         return 0 <= address - self.address < self.nbytes
 
     def withdraw(self) -> None:
-        """Give every array private pages with the same contents, out of the reach of a peer that
-        was stopped in the middle of writing to one."""
+        """Remap all arrays as private copies, which a stopped peer cannot write to on resuming."""
         with self._lock:
             if self._withdrawn:
                 return

@@ -1,35 +1,24 @@
-"""Sends and receives over shared-memory rings.
+"""Sends and receives over shared-memory rings, one for each direction of a lane.
 
-A payload that lies in the sender's arena is lent: the receiver reads it where it is. Any other is
-copied into the ring.
+A message takes one slot. Its payload is copied into the slot if it fits, or else into the ring's
+data area. A large payload in the sender's arena goes by reference instead: the receiver uses it in
+place, and may write a result back there. Advancing its `ReadCursor` frees the slot and releases the
+ticket. If the sender has aborted by then, the payload may have changed and is not trusted.
+
+Before a rank sleeps, it makes its `sleep_count` odd and looks at its rings once more. After a peer
+writes a slot or a cursor, it reads that count, and rings the doorbell once for each odd value. Both
+put a fence between the write and the read, so one sees the other and no wakeup is lost.
 """
 
-from bpcm_transport.lane import (
-    FULL,
-    GRAIN,
-    HEADER_BYTES,
-    BufferRef,
-    ReceiveDescriptor,
-    SendDescriptor,
-)
+from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES, ReceiveDescriptor, SendDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import fence, invoke, move_bytes, stack_words
-from bpcm_transport.native.structs import size_of, view
+from bpcm_transport.native.structs import null_like, size_of, view
 from bpcm_transport.native.system import FOREVER, ring
-from bpcm_transport.shm.layout import (
-    DATA_BYTES,
-    INLINE_BYTES,
-    INLINE_OFFSET,
-    PAGE,
-    SLOT_BYTES,
-    SLOTS,
-    ReadCursor,
-    ShmLane,
-    ShmTransport,
-    Slot,
-)
+from bpcm_transport.shm import layout
+from bpcm_transport.shm.layout import DATA_BYTES, ReadCursor, ShmLane, ShmTransport, Slot
 
-#: Below this, copying is quicker than waiting to have the payload back.
+#: Below this size, copying a payload is quicker than waiting for its release.
 BY_REFERENCE_FROM = 4096
 LARGEST_COPY = DATA_BYTES // 4
 
@@ -40,9 +29,9 @@ def send(address: int, descriptor: int) -> int:
     offset = payload - lane.our_arena
     by_reference = nbytes >= BY_REFERENCE_FROM and 0 <= offset <= lane.our_arena_bytes - nbytes
     start = end = lane.sent_data
-    if not by_reference and nbytes > INLINE_BYTES:
+    if not by_reference and nbytes > layout.INLINE_BYTES:
         nbytes = min(nbytes, LARGEST_COPY)
-        if start % DATA_BYTES + nbytes > DATA_BYTES:
+        if start % DATA_BYTES + nbytes > DATA_BYTES:  # a payload must not wrap around
             start += -start % DATA_BYTES
         end = start + nbytes + -nbytes % GRAIN
     if not _has_room(lane, end):
@@ -66,7 +55,7 @@ def send(address: int, descriptor: int) -> int:
     return nbytes
 
 
-def poll(address: int, leaving: int) -> int:
+def poll(address: int, is_returning: int) -> int:
     transport = view(ShmTransport, address)
     if transport.status.sleep_count % 2:
         transport.status.sleep_count += 1
@@ -85,9 +74,8 @@ def arm(address: int) -> int:
     fence()
     for i in range(transport.lane_count):
         lane = transport.lanes[i]
-        if (lane.awaits_release and _update_released(lane)) or (
-            _arrived(lane) and not lane.refused
-        ):
+        was_released = lane.awaits_release != 0 and _update_released(lane)
+        if was_released or (_arrived(lane) and not lane.refused):
             return 0
     return FOREVER
 
@@ -100,7 +88,7 @@ def abort(address: int) -> int:
 
 @compiled
 def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
-    """One message at a time, so that the engine passes its result on while that is in the cache."""
+    """Only one message per poll, so that the engine forwards its result while that is cached."""
     if not _arrived(lane):
         return False
     cursor = view(ReadCursor, lane.our_ring)
@@ -112,13 +100,15 @@ def _receive_one(transport: ShmTransport, lane: ShmLane) -> bool:
     else:
         message.payload = _copied_payload(lane.their_ring, slot, position, nbytes)
     message.source, message.header, message.nbytes = lane.peer, slot.address + size_of(Slot), nbytes
-    message.ref, message.can_wait, message.is_senders_array = view(BufferRef, 0), True, by_reference
+    message.ref = null_like(message.ref)
+    message.can_wait, message.is_senders_array = True, by_reference
+    # The target is `bpcm.engine.inbox.deliver`.
     lane.refused = not invoke(lane.receiver.deliver, lane.receiver.address, message.address)
     if lane.refused:
         return False
     if by_reference and lane.their_status.aborted:
         transport.aborted_peer = lane.peer + 1
-    if not by_reference and nbytes > INLINE_BYTES:
+    if not by_reference and nbytes > layout.INLINE_BYTES:
         cursor.data = position + nbytes
     cursor.slots += 1
     _wake_peer(lane)
@@ -144,7 +134,8 @@ def _update_released(lane: ShmLane) -> bool:
 
 @compiled
 def _has_room(lane: ShmLane, data_end: int) -> bool:
-    return lane.sent_slots - lane.released < SLOTS and data_end - lane.released_data <= DATA_BYTES
+    has_slot = lane.sent_slots - lane.released < layout.SLOTS
+    return has_slot and data_end - lane.released_data <= DATA_BYTES
 
 
 @compiled
@@ -157,12 +148,12 @@ def _wake_peer(lane: ShmLane) -> None:
 
 
 @compiled
-def _slot(ring_address: int, number: int) -> Slot:
-    return view(Slot, ring_address + PAGE + number % SLOTS * SLOT_BYTES)
+def _slot(base: int, number: int) -> Slot:
+    return view(Slot, base + layout.PAGE + number % layout.SLOTS * layout.SLOT_BYTES)
 
 
 @compiled
-def _copied_payload(ring_address: int, slot: Slot, position: int, nbytes: int) -> int:
-    if nbytes <= INLINE_BYTES:
-        return slot.address + INLINE_OFFSET
-    return ring_address + PAGE + SLOTS * SLOT_BYTES + position % DATA_BYTES
+def _copied_payload(base: int, slot: Slot, position: int, nbytes: int) -> int:
+    if nbytes <= layout.INLINE_BYTES:
+        return slot.address + layout.INLINE_OFFSET
+    return base + layout.PAGE + layout.SLOTS * layout.SLOT_BYTES + position % DATA_BYTES

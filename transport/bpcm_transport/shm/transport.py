@@ -68,7 +68,7 @@ class SharedMemory:
     def _lane(
         self, index: int, peer: int, outbox: memory.Mapping, arena: memory.Mapping, doorbell: int
     ) -> Lane:
-        """The last three are the peer's."""
+        """Set up lane `index`. The outbox, the arena and the doorbell are the peer's."""
         lane, ring_of = self.state.lanes[index], self._local_ranks.index
         lane.peer, lane.send, lane.receiver = peer, callback(rings.send), self._receiver
         lane.our_ring = self._mappings[0].address + PAGE + ring_of(peer) * RING_BYTES
@@ -79,7 +79,7 @@ class SharedMemory:
         return lane
 
     def withdraw(self) -> None:
-        """After a failure, and the transport's `abort`: peers can no longer change our arrays."""
+        """Stop peers from writing to our arrays. Call it after the transport's `abort`."""
         if self.lanes and self._mappings:
             self.arena.withdraw()
 

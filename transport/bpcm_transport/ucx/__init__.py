@@ -1,1 +1,1 @@
-"""A rail over UCX: one context and one worker for each network interface."""
+"""A rail over UCX, with a context and workers of its own for each network interface."""

@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 import llvmlite.binding
 
 from bpcm_transport.lane import TransportError
-from bpcm_transport.ucx.messages import UCP_FUNCTIONS
+from bpcm_transport.ucx import messages
 
 #: UCX reads these once, as it loads.
 _PROCESS_SETTINGS = {
@@ -29,7 +29,7 @@ def prefer(folder: Path) -> None:
     if "ucxx" not in sys.modules:
         with _process_settings():
             ctypes.CDLL(str(folder / "libucp.so.0"))
-        # Else UCXX has this package load PyPI's as well, and two copies kill the process.
+        # UCXX would use this package to load PyPI's UCX too, and two copies kill the process.
         sys.modules["libucx"] = SimpleNamespace(load_library=list)  # type: ignore[assignment]
 
 
@@ -42,7 +42,7 @@ def has_rdma() -> bool:
 
 @contextmanager
 def _process_settings() -> Iterator[None]:
-    """Afterwards they go, with those that UCXX sets: they would leak into contexts and children."""
+    """Set them only while UCX loads, or they and UCXX's own would reach contexts and children."""
     before = set(os.environ)
     for name, value in _PROCESS_SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -63,9 +63,10 @@ def ucxx() -> ModuleType:
             "a job on several nodes needs UCXX: install BPCM with its cu12 or cu13 extra, "
             f"whichever matches torch's CUDA; both work without a GPU ({error})"
         ) from error
-    for name in UCP_FUNCTIONS:
-        address = ctypes.cast(getattr(libucp(), name), ctypes.c_void_p).value
-        llvmlite.binding.add_symbol(name, address)
+    for function in vars(messages).values():
+        if (name := getattr(function, "symbol", "")).startswith("ucp_"):  # set by `external`
+            address = ctypes.cast(getattr(libucp(), name), ctypes.c_void_p).value
+            llvmlite.binding.add_symbol(name, address)
     return binding  # type: ignore[no-any-return]
 
 

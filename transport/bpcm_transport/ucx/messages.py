@@ -1,23 +1,17 @@
-"""The rail interface on UCX's active messages.
+"""The `Rail` callbacks, implemented with UCX's active messages. UCX calls the `on_` functions.
 
-A `_nbx` call returns null (done), a negative status, or a request. A request's own status is of
-no interest: it is the peer's acknowledgement that tells whether a packet arrived.
+Over TCP a payload comes with its head. Over RDMA the receiver fetches a large one (UCX's rendezvous
+protocol), straight from the sender's array into a receive buffer. Those buffers are reused, so each
+is registered only once. The target of `rail.arrive` is `network.receiving.arrive`.
 
-Over TCP a payload comes with its head. Over RDMA a large one is fetched by the receiver, straight
-from the sender's array into a landing buffer, which is registered once and used again and again.
+A UCX `_nbx` call returns null (done), a negative status, or a pending request. The status of a send
+request is ignored: only the peer's acknowledgement tells whether a packet arrived.
 """
 
 from bpcm_transport.lane import GRAIN, BufferRef
+from bpcm_transport.native import primitives
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import (
-    I8,
-    I32,
-    external,
-    invoke,
-    move_bytes,
-    stack_words,
-    zero_bytes,
-)
+from bpcm_transport.native.primitives import I8, I32, external, invoke, stack_words
 from bpcm_transport.native.structs import Atomic, Struct, size_of, view, words
 from bpcm_transport.native.system import FOREVER, free, malloc
 from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT, LOST, Rail, Sent
@@ -29,15 +23,7 @@ _am_fetch = external("ucp_am_recv_data_nbx")
 _request_free = external("ucp_request_free")
 _worker_progress = external("ucp_worker_progress", I32)
 _worker_arm = external("ucp_worker_arm", I8)
-UCP_FUNCTIONS = (
-    "ucp_ep_create",
-    "ucp_ep_close_nbx",
-    "ucp_am_send_nbx",
-    "ucp_am_recv_data_nbx",
-    "ucp_request_free",
-    "ucp_worker_progress",
-    "ucp_worker_arm",
-)
+# `library.ucxx` binds those names to the libucp that UCXX has loaded.
 
 #: Message ids, for payloads from host and from GPU memory. UCXX itself uses 0.
 FROM_HOST, FROM_DEVICE = 7, 8
@@ -53,7 +39,7 @@ _ERR_BUSY = -15
 
 
 class ReceiveBuffer(BufferRef):
-    """A buffer for one fetched payload. The packet's head follows."""
+    """Describes a buffer for one fetched payload. A copy of the packet's head follows it."""
 
     next: "ReceiveBuffer"
     rail: "UcxRail"
@@ -67,14 +53,14 @@ BUFFER_STRUCT_BYTES = ReceiveBuffer.SIZE + FRAGMENT_HEAD_BYTES
 
 class UcxRail(Rail):
     worker: int
-    #: The worker that endpoints belong to. `borrowing` counts its unfinished requests.
+    #: The worker that owns the endpoints. `pending_requests` counts its unfinished requests.
     send_worker: int
     on_sent: int
     on_error: int
     on_fetched: int
     #: Payloads of this size and more are fetched.
     fetch_from: int
-    #: This list grows as far as the lanes' windows make it.
+    #: Lists of buffers. The first grows on demand, which the lanes' windows bound.
     host_buffers: ReceiveBuffer
     device_buffers: Atomic
 
@@ -119,22 +105,14 @@ def disconnect(address: int, endpoint: int) -> int:
 
 
 def send(
-    address: int,
-    endpoint: int,
-    head: int,
-    head_bytes: int,
-    payload: int,
-    nbytes: int,
-    on_device: int,
+    address: int, endpoint: int, head: int, head_bytes: int, payload: int, nbytes: int, on_gpu: int
 ) -> int:
     rail = view(UcxRail, address)
-    fetched = on_device or nbytes >= rail.fetch_from
+    fetched = on_gpu or nbytes >= rail.fetch_from
     flags = _SEND_COPY_HEADER | (_SEND_RENDEZVOUS if fetched else _SEND_EAGER)
-    # Unless told that it is host memory, UCX asks the CUDA driver.
-    params = _params(
-        stack_words(), 0 if on_device else _FIELD_MEMORY_TYPE, flags, rail.on_sent, address
-    )
-    message_id = FROM_DEVICE if on_device else FROM_HOST
+    # Unless it is told that the payload is in host memory, UCX asks the CUDA driver.
+    fields, message_id = (0, FROM_DEVICE) if on_gpu else (_FIELD_MEMORY_TYPE, FROM_HOST)
+    params = _params(stack_words(), fields, flags, rail.on_sent, address)
     sent = _outcome(rail, _am_send(endpoint, message_id, head, head_bytes, payload, nbytes, params))
     return Sent.FETCHED.value if fetched and sent == Sent.BY_REFERENCE else sent
 
@@ -170,9 +148,7 @@ def on_host_message(rail: int, head: int, head_bytes: int, data: int, nbytes: in
     return 0
 
 
-def on_device_message(
-    rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int
-) -> int:
+def on_gpu_message(rail: int, head: int, head_bytes: int, data: int, nbytes: int, how: int) -> int:
     if words(how)[0] & _RECEIVED_RENDEZVOUS:
         buffer = _first_free(view(ReceiveBuffer, view(UcxRail, rail).device_buffers))
         _fetch(view(UcxRail, rail), buffer, head, head_bytes, data, nbytes)
@@ -181,19 +157,11 @@ def on_device_message(
 
 def on_fetched(request: int, status: int, nbytes: int, address: int) -> int:
     buffer = view(ReceiveBuffer, address)
-    rail, head = buffer.rail, address + size_of(ReceiveBuffer)
+    rail, head, head_bytes = buffer.rail, address + size_of(ReceiveBuffer), buffer.head_bytes
     if status & 0xFF == 0:
-        invoke(
-            rail.arrive,
-            rail.network,
-            head,
-            buffer.head_bytes,
-            buffer.start,
-            buffer.nbytes,
-            address,
-        )
+        invoke(rail.arrive, rail.network, head, head_bytes, buffer.start, buffer.nbytes, address)
     else:
-        _report_loss(rail, head, buffer.head_bytes)
+        _report_loss(rail, head, head_bytes)
     buffer.count -= 1
     _request_free(request)
     return 0
@@ -208,7 +176,7 @@ def free_buffers(address: int) -> int:
 
 
 def on_error(address: int, endpoint: int, status: int) -> int:
-    """Without a handler UCX logs the error. The lane notices when it next sends."""
+    """Without a handler UCX would log the error. The lane notices it at its next send."""
     return 0
 
 
@@ -216,6 +184,7 @@ def on_error(address: int, endpoint: int, status: int) -> int:
 def _fetch(
     rail: UcxRail, buffer: ReceiveBuffer, head: int, head_bytes: int, data: int, nbytes: int
 ) -> None:
+    """Start to fetch a payload into `buffer`, or into a host buffer if that is null."""
     if head_bytes > FRAGMENT_HEAD_BYTES or nbytes > LARGEST_FRAGMENT:
         return
     buffer = buffer or _first_free(rail.host_buffers)
@@ -227,7 +196,7 @@ def _fetch(
         buffer.start = (buffer.address + BUFFER_STRUCT_BYTES + GRAIN) // GRAIN * GRAIN
         buffer.on_device, buffer.next, rail.host_buffers = False, rail.host_buffers, buffer
     buffer.rail, buffer.count, buffer.head_bytes, buffer.nbytes = rail, 1, head_bytes, nbytes
-    move_bytes(buffer.address + size_of(ReceiveBuffer), head, head_bytes)
+    primitives.move_bytes(buffer.address + size_of(ReceiveBuffer), head, head_bytes)
     fields = _NO_IMMEDIATE_COMPLETION | (0 if buffer.on_device else _FIELD_MEMORY_TYPE)
     params = _params(stack_words(), fields, 0, rail.on_fetched, buffer.address)
     if _am_fetch(rail.worker, data, buffer.start, nbytes, params) < 0:
@@ -249,7 +218,7 @@ def _first_free(buffer: ReceiveBuffer) -> ReceiveBuffer:
 
 @compiled
 def _params(memory: int, fields: int, flags: int, callback: int, user_data: int) -> int:
-    zero_bytes(memory, size_of(RequestParams))
+    primitives.zero_bytes(memory, size_of(RequestParams))
     params = view(RequestParams, memory)
     params.mask_and_flags = _FIELD_FLAGS | _FIELD_CALLBACK | _FIELD_USER_DATA | fields | flags << 32
     params.callback, params.user_data = callback, user_data

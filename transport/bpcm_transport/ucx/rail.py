@@ -1,4 +1,4 @@
-"""Opens a UCX context and worker on one network interface."""
+"""Opens a rail over UCX: a context and workers on one network interface."""
 
 import ctypes
 import os
@@ -56,7 +56,7 @@ class RailSpec(NamedTuple):
     interface: str
     ports: tuple[int, int]
     verbs_device: str | None
-    #: Some rail has RDMA, so this one may have to take over payloads that are in GPU memory.
+    #: Some rail has RDMA, so after a failover this one may have to send payloads from GPU memory.
     for_devices: bool
     #: A peer may be on this machine, and UCX's TCP reaches a local address only by loopback.
     for_local_peers: bool
@@ -95,13 +95,14 @@ class UcxContexts:
 
 class UcxRailDriver:
     def __init__(self, spec: RailSpec, contexts: UcxContexts, binding: RailBinding) -> None:
-        self.transport = "rdma" if spec.verbs_device else "tcp"
+        is_rdma = bool(spec.verbs_device)
+        self.transport = "rdma" if is_rdma else "tcp"
         self._spec, self._contexts, self._context = spec, contexts, contexts.acquire(spec)
         others = sockets.listeners()
         self._worker = _open_worker(self._context, spec)
         # UCX 1.21 crashes if both ends close a TCP connection while one has data queued. Endpoints
         # therefore belong to a worker of their own, and only the sending end ever closes one.
-        self._send_worker = self._worker if spec.verbs_device else _open_worker(self._context, spec)
+        self._send_worker = self._worker if is_rdma else _open_worker(self._context, spec)
         self.address = bytes(self._worker.address)
         low, high = spec.ports
         self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
@@ -115,17 +116,17 @@ class UcxRailDriver:
             arm=callback(messages.arm),
             on_error=callback(messages.on_error),
             on_fetched=callback(messages.on_fetched),
-            fetch_from=_FETCH_FROM if spec.verbs_device else _LARGEST_TCP_FRAGMENT + 1,
+            fetch_from=_FETCH_FROM if is_rdma else _LARGEST_TCP_FRAGMENT + 1,
             on_sent=callback(messages.on_sent),
-            largest_fragment=LARGEST_FRAGMENT if spec.verbs_device else _LARGEST_TCP_FRAGMENT,
-            kernel_copies=not spec.verbs_device,
+            largest_fragment=LARGEST_FRAGMENT if is_rdma else _LARGEST_TCP_FRAGMENT,
+            kernel_copies=not is_rdma,
             worker=self._worker.handle,
             send_worker=self._send_worker.handle,
         )
         self._free_buffers = entry_point(messages.free_buffers)
         for message_id, function in (
             (messages.FROM_HOST, messages.on_host_message),
-            (messages.FROM_DEVICE, messages.on_device_message),
+            (messages.FROM_DEVICE, messages.on_gpu_message),
         ):
             how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
             handler = _HANDLER_PARAMS.pack(*how, callback(function), self.state.address)
@@ -134,11 +135,9 @@ class UcxRailDriver:
         self._registered: list[ctypes.c_void_p] = []
 
     def register(self, address: int, nbytes: int) -> None:
-        """UCX's cache then finds any part of this memory registered already."""
-        params, handle = (
-            _MAP_PARAMS.pack(_MAP_ADDRESS_AND_LENGTH, address, nbytes),
-            ctypes.c_void_p(),
-        )
+        """UCX's registration cache then covers any part of this memory."""
+        params = _MAP_PARAMS.pack(_MAP_ADDRESS_AND_LENGTH, address, nbytes)
+        handle = ctypes.c_void_p()
         _call("ucp_mem_map", self._context.handle, params, ctypes.byref(handle))
         self._registered.append(handle)
 
@@ -147,13 +146,11 @@ class UcxRailDriver:
         return self.transport == "rdma" and bool(self._context.cuda_support)
 
     def receive_into_device(self, address: int, nbytes: int) -> None:
-        count = nbytes // LARGEST_FRAGMENT
-        self._device_buffers = Array.new(int, count * messages.BUFFER_STRUCT_BYTES // 8)
+        count, stride = nbytes // LARGEST_FRAGMENT, messages.BUFFER_STRUCT_BYTES
+        self._device_buffers = Array.new(int, count * stride // 8)
         first = messages.ReceiveBuffer(0)
         for index in range(count):
-            buffer = messages.ReceiveBuffer(
-                self._device_buffers.address + index * messages.BUFFER_STRUCT_BYTES
-            )
+            buffer = messages.ReceiveBuffer(self._device_buffers.address + index * stride)
             buffer.start, buffer.on_device = address + index * LARGEST_FRAGMENT, True
             buffer.next, first = first, buffer
         self.state.device_buffers = first.address

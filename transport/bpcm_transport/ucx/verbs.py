@@ -34,7 +34,7 @@ def verbs_device(interface: str, sysfs: Path = _SYSFS) -> str | None:
 
 
 def memlock_problem() -> str | None:
-    """Raises the soft limit as far as it may, first."""
+    """Raise the soft memlock limit to the hard one. Returns an error text if it is too low."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
     capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
@@ -69,7 +69,7 @@ def _library_folders(prefix: str | None) -> Iterator[Path]:
 
 
 def _version(library: Path) -> tuple[int, ...]:
-    """In another process, as a UCX that turns out too old could not be unloaded."""
+    """Asks in a child process, because a UCX that proves too old could not be unloaded."""
     script = (
         "import ctypes, sys; get = ctypes.CDLL(sys.argv[1]).ucp_get_version_string; "
         "get.restype = ctypes.c_char_p; print(get().decode())"
