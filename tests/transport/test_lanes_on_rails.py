@@ -153,6 +153,17 @@ def test_a_link_layer_rail_tells_of_a_caller_that_knows_the_secret(cable):
     run(first_contact, cable, fresh=True)
 
 
+def large_packet():
+    sender, receiver = on_ethernet(0, "left"), on_ethernet(1, "right")
+    sender.connect(receiver)
+    receiver.connect(sender)
+    check_transfer(sender, receiver, 200_000)
+
+
+def test_a_link_layer_rail_sends_a_payload_by_reference(cable):
+    run(large_packet, cable, fresh=True)
+
+
 def open_sockets():
     links = []
     for name in os.listdir("/proc/self/fd"):
@@ -166,6 +177,9 @@ def jobs_in_turn():
     for _ in range(3):
         sender, receiver = ends = [on_ucx(rank, contexts) for rank in range(2)]
         used.append({end.driver._context for end in ends})
+        memory = ctypes.create_string_buffer(2 * LARGEST_FRAGMENT)
+        receiver.driver.register(ctypes.addressof(memory), len(memory))
+        receiver.driver.receive_into_device(ctypes.addressof(memory), len(memory))
         sender.connect(receiver)
         receiver.connect(sender)
         assert not sender.transport.has_answered(1)

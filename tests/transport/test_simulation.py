@@ -30,7 +30,7 @@ SAFEGUARDS = {
     ),
     "resending after a failover": (
         "failover.py",
-        "resend_unassigned(lane, time)",
+        "sending.resend_unassigned(lane, time)",
         "pass",
         "MESSAGE_NEVER_DELIVERED",
     ),
@@ -74,7 +74,7 @@ SAFEGUARDS = {
         "receiving.py",
         "lane.receiver.address, copy)",
         "lane.receiver.address, message.address)",
-        "DESCRIPTOR_WRONG|MESSAGE_CHANGED|BUFFER_LEAKED",
+        "DESCRIPTOR_WRONG|MESSAGE_NEVER_DELIVERED",
     ),
     "resending past a fragment's own avoided rails": (
         "sending.py",

@@ -65,6 +65,7 @@ def begin_frame(channel: Channel, index: int, kind: int, length: int) -> Header:
     header.target_source = channel.port | rail.port << 32
     header.number_ack = channel.expected << 32
     header.order_echo = (channel.send_order + index + 1) & LOW | channel.their_send_order << 32
+    # Credit: an equal share of most of our receive ring for each peer that is sending to us.
     credit = max(rail.slots * 7 // 8 // max(rail.senders, rail.earlier_senders, 1), 2)
     header.epoch_echo_credit_largest = (
         channel.epoch & SHORT
@@ -77,15 +78,15 @@ def begin_frame(channel: Channel, index: int, kind: int, length: int) -> Header:
 
 
 @compiled
-def finish_frame(rail: EthernetRail, index: int, buffered: int, rest: int, rest_bytes: int) -> None:
-    """Add the checksum. The body is `buffered` bytes (whole words) after the header, and `rest`."""
+def finish_frame(rail: EthernetRail, index: int, buffered: int, tail: int, tail_bytes: int) -> None:
+    """Add the checksum. The body is `buffered` bytes (whole words) after the header, and `tail`."""
     header = view(Header, rail.frame_buffers + index * FRAME_BUFFER_BYTES)
     buffered += size_of(Header)
     total = _sum(rail, header.address + CHECKED_FROM, buffered - CHECKED_FROM, CHECKED_FROM)
-    header.checksum = np.int64(total + _sum(rail, rest, rest_bytes, buffered))  # type: ignore[assignment]
+    header.checksum = np.int64(total + _sum(rail, tail, tail_bytes, buffered))  # type: ignore[assignment]
     iovecs = items(Iovec, rail.iovecs + 2 * index * size_of(Iovec))
     iovecs[0].start, iovecs[0].nbytes = header.address, buffered
-    iovecs[1].start, iovecs[1].nbytes = rest, rest_bytes
+    iovecs[1].start, iovecs[1].nbytes = tail, tail_bytes
     entry = items(MmsgHdr, rail.mmsghdrs)[index]
     entry.iovecs, entry.iovec_count = iovecs.address, 2
 

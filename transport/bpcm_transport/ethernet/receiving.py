@@ -4,14 +4,7 @@ The target of `rail.arrive` is `network.receiving.arrive`.
 """
 
 from bpcm_transport.ethernet import frames, layout, recovery
-from bpcm_transport.ethernet.frames import (
-    BYTE,
-    FRAME_HEADER_BYTES,
-    LOW,
-    SHORT,
-    TYPE_AND_VERSION,
-    Header,
-)
+from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, LOW, SHORT, TYPE_AND_VERSION, Header
 from bpcm_transport.ethernet.layout import WINDOW, Channel, EthernetRail, Incoming, Kind
 from bpcm_transport.lane import GRAIN
 from bpcm_transport.native.jit import compiled
@@ -87,7 +80,7 @@ def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None
 
     Nothing is kept or acknowledged, so the peer resends the frame until there is a channel.
     """
-    head_bytes = header.packet_length_head_kind >> 48 & BYTE
+    head_bytes = header.packet_length_head_kind >> 48 & frames.BYTE
     if header.offset_total & LOW == 0 and head_bytes <= length:
         head = header.address + FRAME_HEADER_BYTES
         invoke(rail.arrive, rail.network, head, head_bytes, 0, UNCONNECTED, 0)
@@ -144,7 +137,7 @@ def _process_data(channel: Channel, header: Header, length: int, kind: int, time
 def _reassemble(channel: Channel, header: Header, length: int) -> bool:
     """Add the frame to its packet, and deliver complete packets. False if the frame is dropped."""
     number = frames.unwrap(header.packet_length_head_kind, channel.delivered)
-    head_bytes = header.packet_length_head_kind >> 48 & BYTE
+    head_bytes = header.packet_length_head_kind >> 48 & frames.BYTE
     body = header.address + FRAME_HEADER_BYTES
     offset, total = header.offset_total & LOW, header.offset_total >> 32 & LOW
     if not (0 <= number - channel.delivered < WINDOW and length > 0 and offset + length <= total):

@@ -14,7 +14,7 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import words
 from bpcm_transport.native.system import MICROSECOND, MILLISECOND, free
 
-#: A frame is lost once one that was sent this many places later has arrived.
+#: A frame is considered lost once one that was sent this many transmissions later has arrived.
 REORDERING = 3
 FIRST_WINDOW_BYTES, SMALLEST_WINDOW, GROWTH_BYTES = 128 * 1024, 2, 16 * 1024
 SHORTEST_ROUND = 32
@@ -49,6 +49,7 @@ def note_selective_ack(
 
 @compiled
 def adjust_window(channel: Channel) -> None:
+    """Shrink the window as soon as a round has lost too much, or grow it at a round's end."""
     frames = channel.round_arrived + channel.round_lost
     is_lossy = channel.round_lost > 2 + TOLERATED_LOSS * max(frames, channel.window)
     if frames < max(channel.window, SHORTEST_ROUND) and not is_lossy:

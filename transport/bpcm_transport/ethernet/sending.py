@@ -100,8 +100,8 @@ def _build_data_frame(channel: Channel, index: int, number: int, is_last: bool) 
     header.offset_total = frame.offset | packet.nbytes << 32
     head_bytes = 0 if frame.offset else packet.head_bytes
     move_bytes(header.address + FRAME_HEADER_BYTES, packet.address + size_of(Outgoing), head_bytes)
-    rest = packet.payload + frame.offset + head_bytes - packet.head_bytes
-    finish_frame(channel.rail, index, head_bytes, rest, frame.nbytes - head_bytes)
+    tail = packet.payload + frame.offset + head_bytes - packet.head_bytes
+    finish_frame(channel.rail, index, head_bytes, tail, frame.nbytes - head_bytes)
 
 
 @compiled

@@ -110,6 +110,7 @@ def _fail(lane: StripedLane, index: int, time: int) -> None:
 
 @compiled
 def disconnect(lane: StripedLane, index: int) -> None:
+    """Close the path's endpoint, and mark its fragments for resending."""
     path = lane.paths[index]
     if path.endpoint:  # `Rail` names the targets of `disconnect` and `connect`
         invoke(path.rail.disconnect, path.rail.address, path.endpoint)
@@ -123,6 +124,7 @@ def disconnect(lane: StripedLane, index: int) -> None:
 
 @compiled
 def _probe(lane: StripedLane, index: int, time: int) -> int:
+    """Probe a path that is down, if that is due. Returns when the next probe is due."""
     path = lane.paths[index]
     if path.broken:
         disconnect(lane, index)

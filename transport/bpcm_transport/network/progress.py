@@ -86,6 +86,7 @@ def abort(address: int) -> int:
 
 @compiled
 def _run_timers(network: Network) -> bool:
+    """Service each active lane. Returns whether anything was delivered or released."""
     network.must_poll = network.timers_overdue = network.busy_since = 0
     if not network.active:
         return False

@@ -101,6 +101,7 @@ def _rate(path: Path) -> float:
 
 @compiled
 def is_full(path: Path, time: int) -> bool:
+    """Whether the path has enough queued that a bulk fragment should wait."""
     # The clocks' offset cancels in the sum of both directions' base delays.
     round_trip = max(path.estimate.base_delay + path.timing.base_delay, 0)
     queued = in_flight(path) - 2 * round_trip * path.estimate.rate
@@ -122,6 +123,7 @@ def note_sent(path: Path, nbytes: int, time: int) -> None:
 
 @compiled
 def note_arrival(timing: ArrivalTiming, packet: Packet, nbytes: int, time: int) -> None:
+    """The receiver's side: update the base delay, and time a bulk packet."""
     base_delay = time - packet.sent_at
     if timing.last_arrival:
         base_delay = min(base_delay, timing.base_delay + (time - timing.last_arrival) // DRIFT)
@@ -134,6 +136,7 @@ def note_arrival(timing: ArrivalTiming, packet: Packet, nbytes: int, time: int) 
 
 @compiled
 def note_ack(path: Path, packet: Packet) -> None:
+    """The sender's side: fold the peer's new totals into the rate, and correct `drained_at`."""
     estimate = path.estimate
     elapsed = packet.timed_ns - estimate.timed_ns
     if elapsed > 0:
