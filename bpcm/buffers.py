@@ -1,53 +1,57 @@
 """The one place where users' arrays become memory that the engine can use."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
+import msgspec
 import numpy as np
 from numpy import ndarray
 
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.ndarray import data_pointers
 from bpcm.regions import Region, strided
 
-#: The GPU's ordinal, and the stream on which the array is being produced.
-OnGpu = tuple[int, int]
-
-
-class Temporary(NamedTuple):
-    """A contiguous stand-in for an array. Any thread may fill it, or write it back."""
-
-    fill: Callable[[], None]
-    write_back: Callable[[], None]
-    #: What `regions.strided` takes, for the array itself.
-    layout: tuple[int, Sequence[int], Sequence[int], int]
-
-
-#: Address, bytes, dtype, whether it may be written to, the object that owns the memory, its
-#: `Temporary` if it is one, and its GPU. A plain tuple, as this is on every call's path.
-Buffer = tuple[int, int, str, bool, Any, Temporary | None, OnGpu | None]
-
-#: An ndarray's data pointer comes first in it, by NumPy's ABI, so it is this at `id(x) // 8`.
-#: `x.ctypes.data` takes 1 µs.
-_data_pointers = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 _names: dict[Any, str] = {}
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
+class Temporary(NamedTuple):
+    """A contiguous stand-in for an array. Any thread may fill it, or copy it back."""
+
+    fill: Callable[[], None]
+    copy_back: Callable[[], None]
+    #: The array's own address, shape, strides and item size.
+    layout: tuple[int, Sequence[int], Sequence[int], int]
+
+
+class Buffer(msgspec.Struct, gc=False):
+    """Contiguous memory. Each call makes one, and a NamedTuple would take several times as long."""
+
+    address: int
+    nbytes: int
+    dtype: str
+    writable: bool
+    owner: Any  # keeps the memory alive
+    temporary: Temporary | None = None
+    #: Its GPU, and the CUDA stream on which it is being produced.
+    ordinal: int | None = None
+    stream: int = 0
+
+
 def as_buffer(x: Any, copied: bool = False) -> Buffer:
-    """It is a temporary, not yet filled, if `x` is not contiguous or on demand."""
+    """If `x` is not contiguous, or with `copied`, the result is a temporary that is not filled."""
     if isinstance(x, ndarray):
-        flags = x.flags
+        flags, address = x.flags, data_pointers[id(x) >> 3]
         if flags.c_contiguous and not copied:
             dtype = _names.get(x.dtype) or dtype_name(x.dtype)
-            return _data_pointers[id(x) >> 3], x.nbytes, dtype, flags.writeable, x, None, None
+            return Buffer(address, x.nbytes, dtype, flags.writeable, x)
         copy = np.empty(x.shape, x.dtype)
         writable = flags.writeable and not _repeats_elements(x.shape, x.strides)
-        layout = _data_pointers[id(x) >> 3], x.shape, x.strides, x.itemsize
+        layout = address, x.shape, x.strides, x.itemsize
         temporary = Temporary(lambda: np.copyto(copy, x), lambda: np.copyto(x, copy), layout)
         return _of_copy(copy, writable, temporary)
     torch = sys.modules.get("torch")
@@ -69,8 +73,10 @@ def as_buffer(x: Any, copied: bool = False) -> Buffer:
 
 
 def region_of(buffer: Buffer) -> Region:
-    """The program's own memory, not a temporary's."""
-    return strided(*buffer[5].layout) if buffer[5] else (buffer[0], buffer[0] + buffer[1], None)
+    """The bytes of the program's own array, even if the buffer is a temporary."""
+    if buffer.temporary:
+        return strided(*buffer.temporary.layout)
+    return buffer.address, buffer.address + buffer.nbytes, None
 
 
 def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
@@ -85,8 +91,10 @@ def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
         address, nbytes = x.data_ptr(), x.nbytes
         if nbytes and not address:
             raise ArgumentError(f"this {type(x).__name__} has no memory of its own")
-        gpu = (x.device.index, torch.cuda.current_stream(x.device).cuda_stream) if on_gpu else None
-        return address, nbytes, dtype_name(x.dtype), True, x, None, gpu
+        if not on_gpu:
+            return Buffer(address, nbytes, dtype_name(x.dtype), True, x)
+        stream = torch.cuda.current_stream(x.device).cuda_stream
+        return Buffer(address, nbytes, dtype_name(x.dtype), True, x, None, x.device.index, stream)
     copy = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     strides = [stride * x.itemsize for stride in x.stride()]
     temporary = Temporary(
@@ -98,7 +106,7 @@ def _from_torch(torch: Any, x: Any, copied: bool) -> Buffer:
 
 
 def on_current_stream(x: Any, action: Callable[[], None]) -> Callable[[], None]:
-    """Whichever thread runs the result, its GPU work follows what this one has queued for `x`."""
+    """Wrap `action` so that it runs on this thread's current CUDA stream, whoever calls it."""
     if not x.is_cuda:
         return action
     import torch
@@ -113,7 +121,7 @@ def on_current_stream(x: Any, action: Callable[[], None]) -> Callable[[], None]:
 
 
 def copy_tensors(targets: Sequence[Any], sources: Iterable[Any], wait: bool = False) -> None:
-    """From any thread, whatever autograd thinks of them. With `wait`, a GPU has run them too."""
+    """Copy past autograd and inference mode. With `wait`, also wait until the GPU has done so."""
     import torch
 
     for target, source in zip(targets, sources, strict=True):
@@ -128,7 +136,9 @@ def _from_cuda(x: Any, ordinal: int, copied: bool) -> Buffer:
     if face and face.get("strides") is None and not copied:
         (address, read_only), dtype = face["data"], dtype_name(x.dtype)
         nbytes = math.prod(face["shape"]) * DTYPES[dtype].itemsize
-        return address, nbytes, dtype, not read_only, x, None, (ordinal, face.get("stream") or 0)
+        return Buffer(
+            address, nbytes, dtype, not read_only, x, None, ordinal, face.get("stream") or 0
+        )
     import cupy
 
     if not isinstance(x, cupy.ndarray):
@@ -140,18 +150,17 @@ def _from_cuda(x: Any, ordinal: int, copied: bool) -> Buffer:
         with x.device, stream:
             copy[...] = x
 
-    def write_back() -> None:
+    def copy_back() -> None:
         with x.device:
             x[...] = copy
             cupy.cuda.get_current_stream().synchronize()
 
-    temporary = Temporary(fill, write_back, (x.data.ptr, x.shape, x.strides, x.itemsize))
+    temporary = Temporary(fill, copy_back, (x.data.ptr, x.shape, x.strides, x.itemsize))
     return _of_copy(copy, not _repeats_elements(x.shape, x.strides), temporary)
 
 
 def _of_copy(copy: Any, writable: bool, temporary: Temporary) -> Buffer:
-    address, nbytes, dtype, *_, gpu = as_buffer(copy)
-    return address, nbytes, dtype, writable, copy, temporary, gpu
+    return msgspec.structs.replace(as_buffer(copy), writable=writable, temporary=temporary)
 
 
 def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -159,7 +168,7 @@ def _repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def dtype_name(dtype: Any) -> str:
-    """Of a NumPy or torch dtype."""
+    """The name of a NumPy or torch dtype."""
     if name := _names.get(dtype):
         return name
     name = str(dtype).removeprefix("torch.")  # a foreign byte order shows in it, as in ">f4"

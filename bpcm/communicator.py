@@ -10,23 +10,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from bpcm.arguments import checked_timeout
 from bpcm.buffers import as_buffer, dtype_name, numpy_dtype, region_of
-from bpcm.config import Config, read_rules
-from bpcm.engine.streams import Retention
+from bpcm.config import Config, Rule, read_rules
+from bpcm.engine.ids import sequence_id, tag_word
+from bpcm.engine.sequences import Retention, Scope
 from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
-from bpcm.job.alltoallv import AllToAllV
-from bpcm.job.devices import WAY_NAMES
-from bpcm.job.group import Group, Request
-from bpcm.job.ids import stream_id, tag_word
-from bpcm.job.messages import Messages
-from bpcm.job.ordering import Access
-from bpcm.job.scope import Scope
-from bpcm.job.submitter import Submitter
-from bpcm.job.tuner import Tuner
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.ops.alltoallv import AllToAllV
+from bpcm.ops.arguments import checked_timeout
+from bpcm.ops.gpu_paths import MODE_NAMES, GpuPaths
+from bpcm.ops.group import Group
+from bpcm.ops.messages import Messages
+from bpcm.ops.schedules import Request
+from bpcm.ops.submitter import Submitter
+from bpcm.ops.tuner import Tuner
 from bpcm.tuning.choice import load_algorithms
+from bpcm.world.ordering import Access
 from bpcm_transport.network.transport import PathReport
 
 _NOTHING = np.empty(0, np.uint8)
@@ -44,22 +44,23 @@ class Communicator:
     def __init__(
         self,
         group: Group,
+        gpu_paths: GpuPaths,
         identity: int | None = None,
         timeout: float | None = None,
         retention: Retention = Retention.FOREVER,
     ) -> None:
+        """Programs get one from `bpcm.init`. That one has no `identity`, and owns the world."""
         self.rank, self.size = group.rank, group.size
-        self._group, self._job, self._timeout = group, group.job, timeout
-        self._owns_job, self._identity = identity is None, identity or 0
-        stream = self._job.runner.streams.open(self._identity, HISTORY, retention)
-        self._submitter, self._ordering = Submitter(group, stream), self._job.ordering
+        self._group, self._world, self._gpu_paths = group, group.world, gpu_paths
+        self._owns_world, self._identity, self._timeout = identity is None, identity or 0, timeout
+        scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
+        scope = Scope() if self._owns_world else scope
+        sequence = self._world.sequences.open(self._identity, scope, HISTORY, retention)
+        self._submitter, self._ordering = Submitter(group, sequence), self._world.ordering
         self._in_place, self._exchange = self._submitter.in_place, self._submitter.exchange
         self._messages = Messages(group, self._identity, timeout)
-        self._can_be_made_again = retention is Retention.FOREVER and not self._owns_job
+        self._can_be_made_again = retention is Retention.FOREVER and not self._owns_world
         self._splits = itertools.count()
-        if not self._owns_job:
-            scope = Scope(list(group.ranks), f" in a group of {self.size}", timeout)
-            self._job.health.scopes[stream] = scope
 
     def allreduce(
         self,
@@ -81,8 +82,8 @@ class Communicator:
 
     def wants_residual(self, x: Any, codec: str | None = None) -> bool:
         """Whether an allreduce of `x` gets a codec, this one or a rule's, that needs a residual."""
-        _, nbytes, dtype, *_ = as_buffer(x)
-        request = Request("allreduce", nbytes, dtype, "sum", 0, None, codec, False)
+        buffer = as_buffer(x)
+        request = Request("allreduce", buffer.nbytes, buffer.dtype, "sum", 0, None, codec, False)
         chosen = self._group.choice_for(request)[0].codec
         return bool(chosen and chosen.feedback)
 
@@ -101,7 +102,7 @@ class Communicator:
         if not self._ordering.pending:
             return self._in_place("barrier", _NOTHING, "sum", 0, True, async_op)
         label = self._alltoallv.context
-        earlier = self._ordering.unfinished(self._submitter.stream, superseded=async_op)
+        earlier = self._ordering.unfinished(self._submitter.sequence, superseded=async_op)
         # Another rank may call its alltoallv after this barrier, so that is waited for last.
         others = self._ordering.unfinished(label, superseded=async_op)
         work = self._in_place("barrier", _NOTHING, "sum", 0, True, async_op, 0, earlier)
@@ -176,50 +177,30 @@ class Communicator:
         Groups of the same ranks need different names to be independent of each other. `once`
         promises that the name will not be used again, so that nothing need be kept of the group.
         """
-        self._job.require_open()
-        members = [self._group.ranks[self._group.checked_rank(rank, "a member")] for rank in ranks]
-        if self._job.rank not in members or len(set(members)) < len(members):
-            raise ArgumentError(f"{list(ranks)} must name rank {self.rank}, and no rank twice")
-        return Communicator(
-            Group(self._job, self._group.devices, members),
-            stream_id(self._identity, members, name),
-            checked_timeout(timeout),
-            Retention.RECENT if once and not self._can_be_made_again else Retention.FOREVER,
-        )
+        return self._subgroup(ranks, name, checked_timeout(timeout), once)
 
     def with_rules(self, *rules: Mapping[str, object]) -> "Communicator":
         """The same ranks, untuned, with these rules before the configuration's. All call this."""
         given = read_rules(rules)
         load_algorithms(Config(rule=given))
-        other = self.subgroup(
-            range(self.size), f"rules {next(self._splits)}", self._timeout, once=True
+        name = f"rules {next(self._splits)}"
+        return self._subgroup(
+            range(self.size), name, self._timeout, True, given + self._group.rules
         )
-        other._group.rules, other._group.is_tuned = given + self._group.rules, False
-        return other
-
-    def set_timeout(self, timeout: float | str | None, *, messages: bool = True) -> None:
-        """For the collectives, also running ones, and for `messages`. None: the job's own."""
-        seconds = checked_timeout(timeout)
-        self._alltoallv.messages.set_timeout(seconds)
-        health, stream = self._job.health, self._submitter.stream
-        health.scopes[stream] = health.scope(stream)._replace(timeout=seconds)
-        if messages:
-            self._timeout = seconds
-            self._messages.set_timeout(seconds)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
         """An array that local peers read without a copy; a tensor, if `dtype` is torch's.
 
         Ranks need not call this together, and the array outlives the communicator.
         """
-        self._job.require_open()
+        self._world.require_open()
         is_torch = type(dtype).__module__ == "torch"
         dtype = dtype if is_torch else numpy_dtype(dtype)
         lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         if min(lengths, default=0) < 0:
             raise ArgumentError(f"the shape {shape} has a negative length")
         nbytes = math.prod(lengths) * DTYPES[dtype_name(dtype)].itemsize
-        memory = self._job.shm.arena.allocate(nbytes)
+        memory = self._world.shm.arena.allocate(nbytes)
         if not is_torch:
             return memory.view(dtype).reshape(lengths)
         import torch
@@ -232,29 +213,27 @@ class Communicator:
 
     def would_copy(self, x: Any) -> bool:
         """Whether local peers get `x` through a copy, which an array from `empty` would spare."""
-        self._job.require_open()
-        address, *_, gpu = as_buffer(x)
-        return bool(self._job.shm.lanes) and not gpu and not self._job.shm.arena.holds(address)
+        self._world.require_open()
+        buffer, shm = as_buffer(x), self._world.shm
+        return bool(shm.lanes) and buffer.ordinal is None and not shm.arena.holds(buffer.address)
 
     @property
     def closed(self) -> bool:
-        return self._job.ended is not None
+        return self._world.ended is not None
 
     @property
     def has_daemon(self) -> bool:
         """False while none is running, so that the daemon's code runs in this process."""
-        return self._job.daemon.present
+        return self._world.daemon.present
 
     def paths(self) -> list[PathReport]:
         """The paths to the job's ranks on other nodes, as far as they have been needed."""
-        return self._job.network.striping.report() if self._job.network else []
+        return self._world.network.transport.report() if self._world.network else []
 
     def gpu_paths(self) -> dict[int, tuple[str, str]]:
-        """For the job's ranks that GPU data has gone to: the way, and why not a better one."""
-        return {
-            peer: (WAY_NAMES[way], reason)
-            for peer, (way, reason) in dict(self._group.devices.paths).items()
-        }
+        """For each rank that GPU data has gone to: the transfer mode, and why not a better one."""
+        known = dict(self._gpu_paths.known)
+        return {peer: (MODE_NAMES[mode], reason) for peer, (mode, reason) in known.items()}
 
     def close(self) -> None:
         """Finish what was started, and let go of everything. Exiting the program does this too.
@@ -266,7 +245,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Fail what is running, on every rank of the job, and close. Any thread may call this."""
-        self._job.close(finish_work=False)
+        self._world.close(finish_work=False)
 
     def __enter__(self) -> Self:
         return self
@@ -275,36 +254,65 @@ class Communicator:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         finish_work = kind is None or kind is SystemExit
-        if self._owns_job:
-            self._job.close(finish_work)
-        elif finish_work and self._ordering.pending and not self._job.ended:
-            for label in (self._submitter.stream, self._alltoallv.context):
+        if self._owns_world:
+            self._world.close(finish_work)
+        elif finish_work and self._ordering.pending and not self._world.ended:
+            for label in (self._submitter.sequence, self._alltoallv.context):
                 for work in self._ordering.unfinished(label):
                     work.settle()
 
+    # The next four are for BPCM's own torch layer and commands.
+
     @property
     def tuner(self) -> Tuner:
-        """For BPCM's own hook and commands."""
         return self._submitter.tuner
 
+    def set_timeout(self, timeout: float | str | None, *, messages: bool = True) -> None:
+        """Set it for collectives, running ones too, and for `messages`. None is the world's."""
+        seconds = checked_timeout(timeout)
+        self._alltoallv.messages.set_timeout(seconds)
+        self._submitter.sequence.set_timeout(seconds)
+        if messages:
+            self._timeout = seconds
+            self._messages.set_timeout(seconds)
+
     def note_reported(self) -> None:
-        """For BPCM's own futures: the program has been given the job's failure."""
-        self._job.health.was_raised = True
+        """A future has given the program the world's failure, so closing need not raise it."""
+        self._world.failure.mark_raised()
 
     def locally(
         self, action: Callable[[], None], reads: Sequence[Any], writes: Sequence[Any], later: bool
     ) -> Work | None:
-        """For BPCM's own backend: a copy that is part of a collective, and takes its turn too."""
+        """Run a local copy that is part of a collective, in order with the pending operations."""
         if not self._ordering.pending:
             action()
             return None
         regions = ([region_of(as_buffer(x)) for x in arrays] for arrays in (reads, writes))
-        access = Access(next(regions), next(regions), None, self._submitter.stream)
+        access = Access(next(regions), next(regions), None, self._submitter.sequence)
         if later:
             return self._ordering.start(access, action)
         self._ordering.wait_for_turn(access)
         action()
         return None
+
+    def _subgroup(
+        self,
+        ranks: Sequence[int],
+        name: str,
+        timeout: float | None,
+        once: bool,
+        rules: tuple[Rule, ...] | None = None,
+    ) -> "Communicator":
+        self._world.require_open()
+        members = [self._group.ranks[self._group.checked_rank(rank, "a member")] for rank in ranks]
+        if self._world.rank not in members or len(set(members)) < len(members):
+            raise ArgumentError(f"{list(ranks)} must name rank {self.rank}, and no rank twice")
+        group, identity = (
+            self._group.other(members, rules=rules),
+            sequence_id(self._identity, members, name),
+        )
+        retention = Retention.RECENT if once and not self._can_be_made_again else Retention.FOREVER
+        return Communicator(group, self._gpu_paths, identity, timeout, retention)
 
     @functools.cached_property
     def _alltoallv(self) -> AllToAllV:

@@ -1,19 +1,20 @@
-"""Joins a job."""
+"""Joins a job: makes a world of its ranks, and the communicator of all of them."""
 
 import os
 from contextlib import suppress
 
 from bpcm.communicator import Communicator
 from bpcm.config import load_config
-from bpcm.control.channel import send_excuse
+from bpcm.control.channel import decline
 from bpcm.control.launch import read_launch
 from bpcm.control.rendezvous import Rendezvous, for_launch
 from bpcm.daemon.rails import require_interfaces
 from bpcm.errors import BpcmError, ConfigError
-from bpcm.job.devices import Devices
-from bpcm.job.group import Group
-from bpcm.job.job import Job
+from bpcm.ops.gpu_paths import GpuPaths
+from bpcm.ops.group import Group
+from bpcm.runtime import current_runtime
 from bpcm.tuning.choice import load_algorithms, shared_settings
+from bpcm.world.world import World
 
 
 def init(
@@ -44,7 +45,8 @@ def join(
         shared = shared_settings(loaded)
     except ConfigError as error:
         with suppress(BpcmError):
-            send_excuse(rendezvous, error)
+            decline(rendezvous, error)
         raise
-    job = Job(rendezvous, loaded, shared)
-    return Communicator(Group(job, Devices(job), range(rendezvous.size)))
+    world = World(current_runtime(), rendezvous, loaded, shared)
+    gpu_paths = GpuPaths(world)
+    return Communicator(Group(world, range(rendezvous.size), gpu_paths.find_modes), gpu_paths)

@@ -1,4 +1,4 @@
-"""Rank 0's side of the control channel: a directory of the ranks, and the judge of stalls.
+"""Rank 0's side of the control channel: it keeps the ranks' endpoints, and diagnoses stalls.
 
 A closed connection does not prove a death, as a firewall may have reset it. ZeroMQ's own thread
 connects again even while the rank's Python is busy, so a rank counts as dead only if it has not
@@ -7,9 +7,8 @@ done so within `reconnect_seconds`.
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -18,17 +17,18 @@ from zmq.utils.monitor import parse_monitor_message
 from bpcm.addresses import endpoint
 from bpcm.control import protocol
 from bpcm.control.diagnosis import absentees, diagnose, positions_of_leavers, subject
+from bpcm.control.thread import ControlThread
 from bpcm.errors import RankDiedError, StartupError, name_ranks
 
 #: How long ranks have to answer an inquiry.
 ANSWER_SECONDS = 1.0
-#: How long rank 0 stays for ranks that are closing too, and have yet to learn of their receives.
+#: Other ranks may be closing with receives that nobody will fill. Rank 0 stays this long to say so.
 CLOSING_SECONDS = 2.0
 MOST_LAGGING = 64
 
 
 def heartbeat_seconds(size: int) -> float:
-    """A rank's heartbeats show it a reset that only rank 0's end has seen."""
+    """If only rank 0's end of a connection was reset, a rank learns so from its next heartbeat."""
     return max(0.4, size / 5000)
 
 
@@ -38,15 +38,13 @@ def reconnect_seconds(size: int) -> float:
 
 class Coordinator:
     def __init__(
-        self,
-        context: zmq.asyncio.Context,
-        address: str,
-        supervise: Callable[[str, Coroutine[Any, Any, None]], object],
+        self, thread: ControlThread, address: str, job_at: Callable[..., protocol.JobInfo]
     ) -> None:
-        self._supervise = supervise
-        self._router = context.socket(zmq.ROUTER)
+        """`job_at` makes the job's info, given the port and the key that are chosen here."""
+        self._supervise = thread.supervise
+        self._router = thread.context.socket(zmq.ROUTER)
         # Only those who were given the public key at the rendezvous can connect.
-        self.key, self._router.curve_secretkey = zmq.curve_keypair()
+        key, self._router.curve_secretkey = zmq.curve_keypair()
         self._router.curve_server, self._router.ipv6 = True, ":" in address
         self._router.maxmsgsize, self._router.backlog = protocol.LARGEST_MESSAGE, 4096
         self._router.linger = 1000
@@ -55,15 +53,18 @@ class Coordinator:
             zmq.EVENT_LISTENING | zmq.EVENT_DISCONNECTED
         )
         self._router.bind(endpoint(address, "*"))
-        self.port = int(self._router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        port = int(self._router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self.job = job_at(coordinator_port=port, coordinator_key=key)
+        self._size = len(self.job.node_of)
         self._identities: dict[int, bytes] = {}
         self._ranks: dict[bytes, int] = {}
-        #: Ranks by their connections' descriptors, and those whose descriptor is not known.
+        #: The rank behind each connection's descriptor.
         self.connections: dict[int, int] = {}
+        #: Ranks whose connection has closed, and that have not joined again.
         self._reconnecting: set[int] = set()
         self.listeners: list[int] = []
         self._has_optional_stalls = False
-        self._farewell: protocol.Farewell | None = None
+        self._handover: protocol.Handover | None = None
         self._endpoints: dict[int, protocol.EndpointInfo] = {}
         self._left: dict[int, protocol.Goodbye] = {}
         self._dead: set[int] = set()
@@ -71,13 +72,12 @@ class Coordinator:
         self._inquiries: dict[tuple[int, int], _Inquiry] = {}
         self._recheck_due, self._ready = False, protocol.Ready()
 
-    async def serve(self, job: protocol.JobInfo, startup_timeout: float) -> None:
-        self._job, self._size = job, len(job.node_of)
+    async def serve(self, startup_timeout: float) -> None:
         loop = asyncio.get_running_loop()
         loop.call_later(startup_timeout, self._name_latecomers, startup_timeout)
         poller = zmq.asyncio.Poller()
-        for link in (self._monitor, self._router):
-            poller.register(link, zmq.POLLIN)
+        for sock in (self._monitor, self._router):
+            poller.register(sock, zmq.POLLIN)
         while True:
             # The monitor goes first, as a new connection may reuse a closed one's descriptor.
             if self._monitor in dict(await poller.poll()):
@@ -91,19 +91,19 @@ class Coordinator:
                 self._handle(identity.bytes, frame)
 
     async def leave(self) -> None:
-        """The directory of a large job is large, so give the others a moment to leave too."""
+        """Hand over to the ranks that stay. That is a large message, so first let others leave."""
         deadline = asyncio.get_running_loop().time() + self._size / 1000
         deadline += CLOSING_SECONDS * self._has_optional_stalls
         while 0 not in self._left or self._present():
             if asyncio.get_running_loop().time() > deadline + (0 not in self._left):
                 break
             await asyncio.sleep(0.001)
-        farewell = self._farewell = protocol.Farewell(self._endpoints, self._left)
-        self._broadcast(farewell)
-        # A rank that missed it would take rank 0 for dead. This ends once each is back, or dead.
+        handover = self._handover = protocol.Handover(self._endpoints, self._left)
+        self._broadcast(handover)
+        # A rank that missed it would take rank 0 for dead, so wait until each is back or dead.
         told: set[int] = set()
         while untold := (self._reconnecting & set(self._present())) - told:
-            told.update(rank for rank in untold if self._send([rank], farewell))
+            told.update(rank for rank in untold if self._send([rank], handover))
             await asyncio.sleep(0.01)
 
     def close(self) -> None:
@@ -126,12 +126,12 @@ class Coordinator:
                 self._dead.discard(joiner)
                 if self._failure:
                     self._send([joiner], self._failure)
-                elif self._farewell:
-                    self._send([joiner], self._farewell)
+                elif self._handover:
+                    self._send([joiner], self._handover)
                 elif len(self._endpoints) == self._size:
                     self._send(self._present() if rank is None else [joiner], self._ready)
             case protocol.ErrorReport():
-                self.pronounce(message)
+                self.announce_failure(message)
             case _ if rank is None:
                 pass
             case protocol.Lookup(ranks):
@@ -173,19 +173,19 @@ class Coordinator:
         del self._inquiries[stall.stream, stall.number]
         positions = inquiry.positions | positions_of_leavers(self._left, stall)
         silent = inquiry.silent - self._left.keys()
-        failure = diagnose(stall, positions, self._dead, silent, self._job)
-        if isinstance(failure, protocol.ErrorReport) and failure.error:
-            self.pronounce(failure)
+        outcome = diagnose(stall, positions, self._dead, silent, self.job)
+        if isinstance(outcome, protocol.ErrorReport) and outcome.error:
+            self.announce_failure(outcome)
             return
-        if failure:
-            self._send([stall.rank], failure)
+        if outcome:
+            self._send([stall.rank], outcome)
         if stall.is_optional:
             return
         lagging = (sorted(ranks)[:MOST_LAGGING] for ranks in (absentees(stall, positions), silent))
         finding = protocol.Finding(stall.stream, stall.number, subject(stall), *lagging)
         self._send([stall.rank] if stall.message else sorted(inquiry.positions), finding)
 
-    def pronounce(self, failure: protocol.ErrorReport) -> None:
+    def announce_failure(self, failure: protocol.ErrorReport) -> None:
         if not self._failure:
             self._failure = failure
             self._broadcast(failure)
@@ -206,8 +206,8 @@ class Coordinator:
         self._dead.add(rank)
         self._someone_went()
         if len(self._endpoints) < self._size:
-            text = f"{self._job.describe(rank)} died during start-up"
-            self.pronounce(protocol.ErrorReport.of(RankDiedError(text)))
+            text = f"{self.job.describe(rank)} died during start-up"
+            self.announce_failure(protocol.ErrorReport.of(RankDiedError(text)))
 
     def _someone_went(self) -> None:
         def recheck() -> None:
@@ -220,8 +220,8 @@ class Coordinator:
 
     def _name_latecomers(self, seconds: float) -> None:
         if late := [rank for rank in range(self._size) if rank not in self._endpoints]:
-            text = f"{name_ranks(late, self._job.describe)} did not start up within {seconds:g} s"
-            self.pronounce(protocol.ErrorReport.of(StartupError(text)))
+            text = f"{name_ranks(late, self.job.describe)} did not start up within {seconds:g} s"
+            self.announce_failure(protocol.ErrorReport.of(StartupError(text)))
 
     def _present(self) -> list[int]:
         return [
@@ -232,7 +232,7 @@ class Coordinator:
         self._send(self._present(), message)
 
     def _send(self, ranks: list[int], message: protocol.Message) -> bool:
-        """Whether all are connected. Nothing is kept for one that is not, or has a full queue."""
+        """Returns whether all are connected. One that is not, or has a full queue, misses it."""
         frame = zmq.Frame(protocol.pack(message))  # one copy, however many it goes to
         connected = True
         for rank in ranks if not self._router.closed else ():

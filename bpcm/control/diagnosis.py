@@ -90,7 +90,7 @@ def _is_absent(message: MessageStall, ours: Traffic, theirs: Traffic) -> bool:
         case "room":
             return is_in_flight and not theirs.is_receiving
         case "receive":
-            return theirs.matched <= ours.granted and not (is_in_flight and theirs.is_receiving)
+            return theirs.matched <= ours.cleared and not (is_in_flight and theirs.is_receiving)
     return False
 
 

@@ -1,122 +1,73 @@
-"""A rank's side of the control channel. It watches the rank's operations and reports stalls."""
+"""A rank's end of the control channel: its connection to the coordinator, and what comes by it."""
 
 import asyncio
 import logging
-import math
 import secrets
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, TypeVar
 
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from bpcm.addresses import endpoint, resolve
-from bpcm.background import contained
 from bpcm.config import Config
 from bpcm.control import protocol
 from bpcm.control.coordinator import ANSWER_SECONDS, heartbeat_seconds, reconnect_seconds
-from bpcm.control.diagnosis import diagnose, positions_of_leavers
+from bpcm.control.protocol import EndpointInfo, ErrorReport
 from bpcm.errors import RankDiedError, RankFrozenError
 
-TICK_SECONDS = 0.2
-#: A stall is first reported after this long, which finds mismatches and ranks that have gone.
-FIRST_REPORT_SECONDS = 0.4
-#: It is then reported ever more rarely, down to this in a small job, which keeps findings fresh.
-LONGEST_REPORT_INTERVAL = 5.0
-MOST_FINDINGS = 16
-log = logging.getLogger("bpcm")
-
-
-class Pending(NamedTuple):
-    """The oldest unfinished collective of a stream, or one send or receive."""
-
-    number: int
-    #: It changes whenever the stream makes progress.
-    moves: int
-    members: list[int] | None
-    timeout: float | None
-    #: A message that nobody waits for; and one that closing does not wait for either.
-    is_optional: bool = False
-    is_idle: bool = False
-
-
-class Watched(Protocol):
-    """The rank's own work. These are called on the control thread."""
-
-    on_tick: list[Callable[[], None]]
-    on_detour: Callable[[protocol.Fallback], None]
-
-    def pending(self) -> Mapping[int, Pending]: ...
-    def position(self, stream: int, number: int, asker: int | None = None) -> protocol.Position: ...
-    def message_stall(self, stream: int) -> protocol.MessageStall | None: ...
-    def give_up(self, stream: int) -> None: ...
-    def own_error(self) -> protocol.ErrorReport | None: ...
-    def fail(self, failure: protocol.ErrorReport) -> None: ...
-
-
-@dataclass
-class _Stall:
-    state: Pending
-    since: float
-    report_after: float = FIRST_REPORT_SECONDS
-    seconds: float = 0
-    warn_after: float = 0
+M = TypeVar("M", bound=protocol.Message)
 
 
 class Member:
+    """Only the control thread may call its methods, apart from `subscribe`."""
+
     def __init__(
-        self,
-        context: zmq.asyncio.Context,
-        rank: int,
-        job: protocol.JobInfo,
-        config: Config,
-        watched: Watched,
+        self, context: zmq.asyncio.Context, rank: int, job: protocol.JobInfo, config: Config
     ) -> None:
-        self._rank, self._job, self._config, self._watched = rank, job, config, watched
+        self._rank, self._job, self._config = rank, job, config
         address = resolve(job.coordinator_host)
-        self._link = context.socket(zmq.DEALER)
-        self._link.curve_publickey, self._link.curve_secretkey = zmq.curve_keypair()
-        self._link.curve_serverkey, self._link.ipv6 = job.coordinator_key, ":" in address
-        self._link.maxmsgsize, self._link.linger = protocol.LARGEST_MESSAGE, 1000
-        self._link.tcp_keepalive, self._link.tcp_keepalive_idle = 1, 60  # or firewalls forget it
-        self._link.handshake_ivl = 0  # a busy rank 0 may be slow to answer
-        # Rank 0 knows it by this when it connects again.
-        self._link.routing_id = secrets.token_hex(8).encode()
-        self._link.reconnect_ivl, self._link.rcvhwm = 20, 0
-        self._link.heartbeat_ivl = int(1000 * heartbeat_seconds(len(job.node_of)))
-        self._link.heartbeat_timeout = 0  # a frozen rank 0 is not a dead one
+        self._socket = sock = context.socket(zmq.DEALER)
+        sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
+        sock.curve_serverkey, sock.ipv6 = job.coordinator_key, ":" in address
+        sock.maxmsgsize, sock.linger = protocol.LARGEST_MESSAGE, 1000
+        sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 60  # firewalls drop idle connections
+        sock.handshake_ivl = 0  # a busy rank 0 may be slow to answer
+        sock.routing_id = secrets.token_hex(8).encode()  # rank 0 knows a reconnection by this
+        sock.reconnect_ivl, sock.rcvhwm = 20, 0
+        sock.heartbeat_ivl = int(1000 * heartbeat_seconds(len(job.node_of)))
+        sock.heartbeat_timeout = 0  # a frozen rank 0 must not be taken for dead
         events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self._monitor = self._link.get_monitor_socket(events)
+        self._monitor = sock.get_monitor_socket(events)
+        sock.connect(endpoint(address, job.coordinator_port))
+        #: The descriptor of the current connection, if there is one.
         self.connections: list[int] = []
-        #: What must be said again on a new connection, as it may have been lost with the old one.
+        #: These are sent again on a new connection, as they may have been lost with the old one.
         self._join: protocol.Join | None = None
         self._looked_up: set[int] = set()
-        self._link.connect(endpoint(address, job.coordinator_port))
-        self.failure: protocol.ErrorReport | None = None
+        self.failure: ErrorReport | None = None
         self._ready: protocol.Ready | None = None
-        self._endpoints: dict[int, protocol.EndpointInfo] = {}
+        self._endpoints: dict[int, EndpointInfo] = {}
         self._gone: set[int] = set()
-        self._farewell: protocol.Farewell | None = None
-        self._coordinator_died = self._someone_went = False
-        self._stalls: dict[int, _Stall] = {}
-        #: The latest for each stream, which may be out of date.
-        self.findings: dict[int, protocol.Finding] = {}
+        self._handover: protocol.Handover | None = None
+        self.has_coordinator_died = False
+        self._subscribers: dict[type, Callable[[Any], object]] = {}
         self._news = asyncio.Event()
 
-    def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._listen(), self._watch(), self._follow_connection()]
+    def subscribe(self, kind: type[M], handler: Callable[[M], object]) -> None:
+        """Have messages of one kind handled. Of error reports, only the world's failure is."""
+        self._subscribers[kind] = handler
 
-    async def join(self, info: protocol.EndpointInfo, tuned: bytes) -> protocol.Ready:
+    async def join(self, info: EndpointInfo, tuned: bytes) -> protocol.Ready:
         self._join = protocol.Join(self._rank, info, tuned, bool(self._config.near_rails))
         self.send(self._join)
         await self._until(lambda: bool(self._ready), self._config.startup_timeout + ANSWER_SECONDS)
         assert self._ready
         return self._ready
 
-    async def look_up(self, ranks: Iterable[int]) -> dict[int, protocol.EndpointInfo]:
+    async def look_up(self, ranks: Iterable[int]) -> dict[int, EndpointInfo]:
         wanted = list(ranks)
         self._looked_up.update(wanted)
         self.send(protocol.Lookup(wanted))
@@ -124,89 +75,55 @@ class Member:
         return {rank: self._endpoints[rank] for rank in wanted}
 
     async def still_here(self, ranks: list[int]) -> list[int]:
-        """As far as is known; this call also asks, for the next."""
+        """Those that are not known to have gone. This also asks, so the next call knows more."""
         self.send(protocol.Lookup(ranks))
         return [rank for rank in ranks if rank not in self._gone]
 
-    def report(self, failure: protocol.ErrorReport) -> None:
-        if not self.failure:
-            self.send(failure)
-            self._accept(failure)
-
-    async def await_error(self, seconds: float) -> None:
+    async def await_failure(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self.failure:
                     await self._next_news()
 
-    async def leave(self, goodbye: protocol.Goodbye) -> None:
-        self.send(goodbye)
+    def report(self, error: ErrorReport) -> None:
+        if not self.failure:
+            self.send(error)
+            self.handle(error)
 
-    def close(self) -> None:
-        self._link.disable_monitor()
-        self._monitor.close(0)
-        self._link.close(0 if self.is_alone else None)
+    def send(self, message: protocol.Message) -> None:
+        if not self.has_lost_coordinator:
+            self._socket.send(protocol.pack(message))
 
-    @property
-    def is_alone(self) -> bool:
-        return self._coordinator_died or self._farewell is not None
+    def handle(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Ready():
+                self._ready = message
+            case protocol.Endpoints(endpoints, gone):
+                self._endpoints |= endpoints
+                self._gone.update(gone)
+            case protocol.Handover(endpoints, left):
+                self._handover = message
+                self._endpoints |= endpoints
+                self._gone.update(left)
+                self._publish(protocol.Recheck())
+            case protocol.Ping():
+                self._rejoin()
+            case ErrorReport(None, text):
+                logging.getLogger("bpcm").warning("%s", text)
+            case ErrorReport():
+                if not self.failure:
+                    self.failure = message
+                    self._publish(message)
+            case _:
+                self._publish(message)
+        self._news.set()
 
-    def stalled_for(self, stream: int) -> float:
-        return self._stalls[stream].seconds if stream in self._stalls else 0
-
-    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
-        """Waits for something that only the coordinator can supply."""
-        coordinator = self._job.describe(0)
-        try:
-            async with asyncio.timeout(seconds):
-                while not (condition() or self.failure or self.is_alone):
-                    await self._next_news()
-            if not condition():
-                self._accept(protocol.ErrorReport.of(RankDiedError(f"{coordinator} has gone")))
-        except TimeoutError:
-            text = f"{coordinator} has not answered for {seconds:g} s"
-            self._accept(protocol.ErrorReport.of(RankFrozenError(text)))
-        if self.failure and not condition():
-            raise self.failure.exception()
-
-    async def _next_news(self) -> None:
-        self._news.clear()
-        await self._news.wait()
-
-    async def _listen(self) -> None:
+    async def listen(self) -> None:
         while True:
-            message = protocol.unpack(await self._link.recv(), protocol.ToMember)
-            match message:
-                case protocol.Ready():
-                    self._ready = message
-                case protocol.Endpoints(endpoints, gone):
-                    self._endpoints |= endpoints
-                    self._gone.update(gone)
-                case protocol.Inquiry(stream, number, asker):
-                    position = self._watched.position(stream, number, asker)
-                    self.send(protocol.Answer(stream, number, position))
-                case protocol.Finding(stream):
-                    self.findings[stream] = message
-                    if len(self.findings) > MOST_FINDINGS:
-                        del self.findings[next(iter(self.findings))]
-                case protocol.ErrorReport() | protocol.GiveUp():
-                    self._accept(message)
-                case protocol.Farewell(endpoints, left):
-                    self._farewell = message
-                    self._endpoints |= endpoints
-                    self._gone.update(left)
-                    self._recheck()
-                case protocol.Fallback() if not self.failure:
-                    with contained("falling back on the management network"):
-                        self._watched.on_detour(message)
-                case protocol.Ping():
-                    self._rejoin()
-                case protocol.Recheck():
-                    self._recheck()
-            self._news.set()
+            self.handle(protocol.unpack(await self._socket.recv(), protocol.ToMember))
 
-    async def _follow_connection(self) -> None:
-        """It returns once rank 0 has gone: the connection is lost, and cannot be made again."""
+    async def follow_connection(self) -> None:
+        """Returns once rank 0 has gone: the connection is lost, and cannot be made again."""
         loop, seconds = asyncio.get_running_loop(), reconnect_seconds(len(self._job.node_of))
         deadline = None
         # A monitor's events are queued, so this process being busy cannot look like a death.
@@ -216,96 +133,55 @@ class Member:
                 self.connections[:] = [event["value"]]
             elif event["event"] == zmq.EVENT_DISCONNECTED:
                 self.connections.clear()
-                deadline = deadline or loop.time() + (0 if self._farewell else seconds)
+                deadline = deadline or loop.time() + (0 if self._handover else seconds)
             elif deadline:
                 deadline = None
                 self._rejoin()
-        # Or it would keep knocking at a port that may come to be someone else's.
-        self._link.disconnect(self._link.getsockopt_string(zmq.LAST_ENDPOINT))
-        self._coordinator_died = self._farewell is None
+        # ZeroMQ would otherwise keep connecting to a port that may come to be someone else's.
+        self._socket.disconnect(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        self.has_coordinator_died = self._handover is None
         self._gone.add(0)
-        self._recheck()
-        self._news.set()
+        self.handle(protocol.Recheck())
+
+    @property
+    def has_lost_coordinator(self) -> bool:
+        return self.has_coordinator_died or self._handover is not None
+
+    @property
+    def leavers(self) -> dict[int, protocol.Goodbye]:
+        """The ranks that had left when rank 0 did. Until then, only the coordinator knows them."""
+        return self._handover.left if self._handover else {}
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close(0 if self.has_lost_coordinator else None)
+
+    def _publish(self, message: protocol.Message) -> None:
+        if handler := self._subscribers.get(type(message)):
+            handler(message)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Wait for something that only the coordinator can supply."""
+        coordinator = self._job.describe(0)
+        try:
+            async with asyncio.timeout(seconds):
+                while not (condition() or self.failure or self.has_lost_coordinator):
+                    await self._next_news()
+            if not condition():
+                self.handle(ErrorReport.of(RankDiedError(f"{coordinator} has gone")))
+        except TimeoutError:
+            text = f"{coordinator} has not answered for {seconds:g} s"
+            self.handle(ErrorReport.of(RankFrozenError(text)))
+        if self.failure and not condition():
+            raise self.failure.exception()
+
+    async def _next_news(self) -> None:
+        self._news.clear()
+        await self._news.wait()
 
     def _rejoin(self) -> None:
         missing = [rank for rank in self._looked_up if rank not in self._endpoints]
         for message in (self._join, self.failure, missing and protocol.Lookup(missing)):
             if message:
                 self.send(message)
-
-    def _recheck(self) -> None:
-        self._someone_went = True
-        for stall in self._stalls.values():
-            stall.report_after = FIRST_REPORT_SECONDS
-
-    async def _watch(self) -> None:
-        clock = 0.0  # it counts ticks, so it stands still while this process is stopped
-        while not self.failure:
-            await asyncio.sleep(TICK_SECONDS)
-            clock += TICK_SECONDS
-            if failure := self._watched.own_error():
-                self.report(failure)
-            for tick in self._watched.on_tick:
-                with contained(tick.__qualname__):
-                    tick()
-            previous, self._stalls = self._stalls, {}
-            for stream, state in self._watched.pending().items():
-                stall = previous.get(stream)
-                if stall is None or stall.state != state:
-                    stall = _Stall(state, clock)
-                self._stalls[stream], stall.seconds = stall, clock - stall.since
-                is_due = clock - stall.since >= stall.report_after - TICK_SECONDS / 2
-                if is_due and (self._someone_went or not state.is_idle):
-                    self._report_stall(stream, stall, clock - stall.since + TICK_SECONDS / 2)
-
-    def _report_stall(self, stream: int, stall: _Stall, seconds: float) -> None:
-        config, number = self._config, stall.state.number
-        timeout, stall_warning = stall.state.timeout or config.timeout, config.stall_warning
-        if stall.state.is_idle:
-            timeout = stall_warning = math.inf
-        deadlines = (stall_warning, timeout, timeout + 3 * ANSWER_SECONDS)
-        stall.report_after = min(
-            3 * seconds,
-            seconds + max(LONGEST_REPORT_INTERVAL, len(self._job.node_of) / 20),
-            *(d for d in deadlines if d > seconds),
-        )
-        warning_after = stall.warn_after or stall_warning
-        if seconds >= warning_after:
-            stall.warn_after = 3 * seconds
-        position = self._watched.position(stream, number)
-        report = protocol.Stalled(
-            self._rank,
-            stream,
-            number,
-            stall.state.members,
-            position,
-            seconds,
-            warning_after,
-            timeout,
-            self._watched.message_stall(stream),
-            stall.state.is_optional,
-        )
-        if not self.is_alone and seconds < deadlines[-1]:
-            self.send(report)
-            return
-        left = self._farewell.left if self._farewell else {}
-        own = self._watched.position(stream, number, self._rank)
-        positions = {self._rank: own} | positions_of_leavers(left, report)
-        dead, silent = [0] * self._coordinator_died, [0] * (not self.is_alone)
-        if failure := diagnose(report, positions, dead, silent, self._job):
-            self._accept(failure)
-
-    def _accept(self, failure: protocol.ErrorReport | protocol.GiveUp) -> None:
-        if isinstance(failure, protocol.GiveUp):
-            log.warning("%s", failure.text)
-            self._watched.give_up(failure.stream)
-        elif not failure.error:
-            log.warning("%s", failure.text)
-        elif not self.failure:
-            self.failure = failure
-            self._watched.fail(failure)
-            self._news.set()
-
-    def send(self, message: protocol.Message) -> None:
-        if not self.is_alone:
-            self._link.send(protocol.pack(message))

@@ -8,7 +8,8 @@ from bpcm import errors
 
 VERSION = 4
 LARGEST_MESSAGE = 64 * 1024 * 1024
-#: In place of a count of operations that a rank has forgotten. It cannot then be called absent.
+#: Stands for a count of operations that a rank has forgotten. It is so high that the rank is never
+#: blamed for not having called one.
 UNKNOWN_COUNT = 2**62
 
 
@@ -16,8 +17,11 @@ class Message(msgspec.Struct, tag=True):
     pass
 
 
-class ErrorReport(Message):
-    """What went wrong, for every rank to raise; or, with no `error`, to warn of."""
+class ErrorReport(Message, tag="Verdict"):
+    """What went wrong, for every rank to raise. With no `error` it is only a warning.
+
+    The tag stays the same in all versions, so that a rank can be told that its version differs.
+    """
 
     error: str | None
     text: str
@@ -39,17 +43,19 @@ class Hello(Message):
     rank: int
     size: int
     host: str
-    #: Its boot id and network namespace.
+    #: The boot id and the network namespace.
     machine: str
     node: str
     #: The settings that all ranks must share.
     settings: dict[str, str]
     seconds_left: float
-    #: Why it cannot take part.
+    #: Why the rank cannot take part.
     problem: ErrorReport | None = None
 
 
 class JobInfo(Message):
+    """Rank 0's answer to all. `job` and `secret` are random, so no two worlds can be confused."""
+
     job: str
     secret: bytes
     coordinator_host: str
@@ -85,7 +91,7 @@ class Join(Message):
 
     rank: int
     info: EndpointInfo
-    #: Rank 0's is for all ranks to start from.
+    #: The tuning history of this rank's node. All ranks start from rank 0's.
     tuned: bytes
     has_near_rails: bool
 
@@ -94,9 +100,8 @@ class Ready(Message):
     """All ranks have joined."""
 
     tuned: bytes = b""
-    #: Whether any has.
+    #: These two are the greatest of all ranks'.
     has_near_rails: bool = False
-    #: Of any rank.
     most_rails: int = 0
 
 
@@ -106,32 +111,33 @@ class Lookup(Message):
 
 class Endpoints(Message):
     endpoints: dict[int, EndpointInfo]
-    #: Those among them that have left or died.
+    #: Those of the ranks asked about that have left or died.
     gone: list[int]
 
 
 class Traffic(msgspec.Struct):
     """One rank's count of its sends and receives with one peer."""
 
-    #: Its sends to the peer, and the peer's that have reached it.
+    #: The sends that it has called, and the peer's whose announcements have reached it.
     sent: int = 0
     arrived: int = 0
-    #: Of large messages alone: the peer's that it has matched, and its own that it knows to be.
+    #: Large messages only: the peer's that it has matched, and its own that got a clear-to-send.
     matched: int = 0
-    granted: int = 0
+    cleared: int = 0
     #: It has an unmatched receive that may be for the peer.
     is_receiving: bool = False
     #: It is closing, but has a deferred receive yet to post.
     will_receive: bool = False
 
 
-#: A receive awaits a send, a small send room, and a large one a receive. Then each awaits data.
+#: What a message waits for. An unmatched receive needs a send. A small send needs room at its peer,
+#: and a large send needs a receive. After the match, both ends wait only for the data to move.
 Awaiting = Literal["send", "room", "receive", "data"]
 
 
 class MessageStall(msgspec.Struct):
     awaiting: Awaiting
-    #: Of a send, among all to its peer.
+    #: A send's number among all to its peer.
     number: int
     #: By peer.
     traffic: dict[int, Traffic]
@@ -140,15 +146,15 @@ class MessageStall(msgspec.Struct):
 
 
 class Position(msgspec.Struct):
-    """Where one rank stands regarding one operation of a stream."""
+    """Where one rank stands regarding one operation of a sequence."""
 
-    #: How many of the stream's operations it has called.
+    #: How many of the sequence's operations it has called.
     called: int
     #: What it called under this number, if it has and still remembers.
     operation: str | None = None
     waiting_for: int | None = None
     has_left: bool = False
-    #: With the rank that asks, if it asks about a message.
+    #: Its messages with the rank that asks, if the inquiry is about a message.
     traffic: Traffic | None = None
 
 
@@ -204,14 +210,11 @@ class Recheck(Message):
 
 
 class Ping(Message):
-    """It can be sent only if the rank is connected. The rank answers by joining again."""
+    """Sending this tells rank 0 whether a rank is connected. The rank answers by joining again."""
 
 
 class Fallback(Message):
-    """Relayed between two ranks whose rails have all gone silent.
-
-    One asks if the other is there, and it says so. Then each offers its management interface.
-    """
+    """Relayed between two ranks whose rails are all silent. See `bpcm.world.monitor.fallback`."""
 
     source: int
     target: int
@@ -220,14 +223,14 @@ class Fallback(Message):
 
 
 class Goodbye(Message):
-    #: How many operations it called on each stream.
+    #: How many operations it called on each sequence.
     called: dict[int, int]
-    #: There may have been other streams.
+    #: There may have been other sequences.
     has_forgotten: bool
     traffic: dict[int, Traffic]
 
 
-class Farewell(Message):
+class Handover(Message):
     """Rank 0 leaves, and hands over what the others might still have asked it."""
 
     endpoints: dict[int, EndpointInfo]
@@ -245,7 +248,7 @@ ToMember = (
     | Ping
     | ErrorReport
     | Fallback
-    | Farewell
+    | Handover
 )
 
 pack = msgspec.msgpack.encode

@@ -1,18 +1,19 @@
 """Queues the engine's copies and kernels on BPCM's own stream, and notices when they have run.
 
-No kernel ever waits for another rank, so ranks can share a GPU. Whatever must wait, waits here.
+These are the callbacks of `bpcm.engine.device.Device`. Each command is followed by a CUDA event,
+which `poll` queries. No kernel ever waits for another rank, so ranks can share a GPU.
 """
 
 from bpcm.cuda.driver import NOT_READY
 from bpcm.cuda.kernels import THREADS, WIDE
-from bpcm.engine.layout import COMMANDS_IN_FLIGHT, Device
-from bpcm_transport.lane import GRAIN, Loan, give_back
+from bpcm.engine.device import COMMANDS_IN_FLIGHT, Device
+from bpcm_transport.lane import GRAIN, BufferRef, ReceiveDescriptor, unref
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import Array, Struct, view, words
 from bpcm_transport.native.system import FOREVER, MICROSECOND
 
-LANDING_BYTES = 8 * 1024 * 1024
+UPLOAD_BYTES = 8 * 1024 * 1024
 #: Enough to fill the largest GPUs several times over.
 MOST_BLOCKS = 4096
 #: CUDA cannot wake a thread that sleeps on descriptors, so it is asked this often.
@@ -21,21 +22,23 @@ POLL_INTERVAL = 20 * MICROSECOND
 
 class Command(Struct):
     event: int
-    #: What it reads from, to be freed when it has run.
-    loan: Loan
-    landing_end: int
+    #: What the command reads, to free once it has run: a receive buffer, or the ring up to here.
+    ref: BufferRef
+    upload_end: int
 
 
 class CudaDevice(Device):
     context: int
     stream: int
     commands: Array[Command]
-    #: A ring of pinned memory, for payloads that arrive in host memory.
-    landing: int
-    landing_end: int
-    landing_released: int
+    #: A ring of pinned memory. A payload in host memory is valid only while it is delivered, so it
+    #: is copied here. The two counts are bytes since the start: written, and free again.
+    upload_ring: int
+    upload_end: int
+    upload_freed: int
     #: An operation is waiting for its arrays to be produced.
-    expecting: int
+    awaits_event: int
+    #: The CUDA driver's functions.
     cuCtxPushCurrent_v2: int
     cuCtxPopCurrent_v2: int
     cuMemcpyAsync: int
@@ -55,12 +58,15 @@ def command(
     ours: int,
     theirs: int,
     ranks: int,
+    message_address: int,
 ) -> int:
     device = view(CudaDevice, address)
-    if device.issued - device.released == COMMANDS_IN_FLIGHT:
+    if device.issued - device.completed == COMMANDS_IN_FLIGHT:
         return 0
-    if device.from_host:
-        right = _land(device, right, device.from_host)
+    message = view(ReceiveDescriptor, message_address)
+    ref = message.ref if message and message.ref and message.ref.on_device else view(BufferRef, 0)
+    if message and message.nbytes and not ref:
+        right = _upload(device, right, message.nbytes)
         if not right:
             return 0
     if kernel and nbytes:
@@ -78,37 +84,37 @@ def command(
     elif nbytes:
         _check(device, invoke(device.cuMemcpyAsync, out, right, nbytes, device.stream))
     record = device.commands[device.issued % COMMANDS_IN_FLIGHT]
-    record.loan, record.landing_end = device.loan, device.landing_end
-    if record.loan:
-        record.loan.holders += 1
+    record.ref, record.upload_end = ref, device.upload_end
+    if ref:
+        ref.count += 1
     _check(device, invoke(device.cuEventRecord, record.event, device.stream))
     device.issued += 1
     return device.issued
 
 
-def poll(address: int, leaving: int) -> int:
+def poll(address: int, is_returning: int) -> int:
     device = view(CudaDevice, address)
-    before = device.released
-    while device.released < device.issued:
-        record = device.commands[device.released % COMMANDS_IN_FLIGHT]
+    before = device.completed
+    while device.completed < device.issued:
+        record = device.commands[device.completed % COMMANDS_IN_FLIGHT]
         if not _has_passed(device, record.event):
             break
-        give_back(record.loan)
-        device.landing_released = record.landing_end
-        device.released += 1
-    return device.released > before or device.error != 0
+        unref(record.ref)
+        device.upload_freed = record.upload_end
+        device.completed += 1
+    return device.completed > before or device.error != 0
 
 
 def has_passed(address: int, event: int) -> int:
     device = view(CudaDevice, address)
     passed = _has_passed(device, event)
-    device.expecting |= not passed
+    device.awaits_event |= not passed
     return passed
 
 
 def arm(address: int) -> int:
     device = view(CudaDevice, address)
-    waiting, device.expecting = device.expecting or device.released < device.issued, False
+    waiting, device.awaits_event = device.awaits_event or device.completed < device.issued, False
     return POLL_INTERVAL if waiting else FOREVER
 
 
@@ -125,17 +131,17 @@ def enter(address: int, entering: int) -> int:
 
 
 @compiled
-def _land(device: CudaDevice, payload: int, nbytes: int) -> int:
-    """Copy a payload to where the GPU can read it; 0 if there is no room."""
-    start = device.landing_end
-    if start % LANDING_BYTES + nbytes > LANDING_BYTES:
-        start += -start % LANDING_BYTES
+def _upload(device: CudaDevice, payload: int, nbytes: int) -> int:
+    """Copy a host payload into the ring, where the GPU can read it. Returns 0 if that is full."""
+    start = device.upload_end
+    if start % UPLOAD_BYTES + nbytes > UPLOAD_BYTES:
+        start += -start % UPLOAD_BYTES
     end = start + nbytes + -nbytes % GRAIN
-    if end - device.landing_released > LANDING_BYTES:
+    if end - device.upload_freed > UPLOAD_BYTES:
         return 0
-    device.landing_end = end
-    move_bytes(device.landing + start % LANDING_BYTES, payload, nbytes)
-    return device.landing + start % LANDING_BYTES
+    device.upload_end = end
+    move_bytes(device.upload_ring + start % UPLOAD_BYTES, payload, nbytes)
+    return device.upload_ring + start % UPLOAD_BYTES
 
 
 @compiled

@@ -47,8 +47,16 @@ class DaemonClient:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._embedded: NodeService | None = None
-        #: True until a request to the daemon fails.
+        #: Whether there is a daemon, as far as is known.
         self.present = True
+
+    def note_presence(self, is_present: bool) -> None:
+        self.present = is_present
+
+    def register(self, request: protocol.Register) -> protocol.Registered:
+        """Each new job looks for the daemon again, as one may have been started meanwhile."""
+        self.present = True
+        return self.ask(request, protocol.Registered)
 
     def ask(self, request: protocol.ForService, expected: type[R]) -> R:
         reply = self._ask_daemon(request) if self.present else None

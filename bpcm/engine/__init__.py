@@ -1,9 +1,10 @@
-"""Runs plans.
+"""Runs schedules, in compiled code that does not hold the GIL.
 
-An **operation** is one call of a collective. It is cut into **slices**: slice k is segment k of
-every unit of the buffers, and runs the whole plan by itself. Several slices are in flight, so one
-is reduced while the next is on its way, and the segment size cannot change a bit of the result.
+An **operation** is one call of a collective, a send or a receive. It runs a **schedule**
+(`schedule`), and is cut into **slices**. Slice k covers segment k of every unit of the buffers, and
+runs all of the schedule's steps by itself. Several slices are in flight, so one is reduced while
+the next is on the wire, and the segment size cannot change the order of summation.
 
-Reading downwards: `runner` (Python) -> `doorway` -> `driver` -> `operations` -> `slices` -> a lane;
-and for what comes in, a lane -> `inbox` -> `slices`. Sends and receives pass through `messages`.
+Going out:  `runner` (Python) -> `fastcall` -> `driver` -> `operations` -> `slices` -> `sending`
+Coming in:  a lane -> `inbox` -> `accept` -> `slices`. Sends and receives also pass `messages`.
 """

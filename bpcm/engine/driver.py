@@ -1,36 +1,23 @@
-"""Decides which thread runs the operations, and when it spins or sleeps.
+"""Decides which thread drives the engine, and when that thread spins or sleeps.
 
-A caller that waits drives the engine itself if nobody else does. Otherwise the progress thread
-does, and between operations it keeps the network lanes answering.
+The **driver** is the thread that holds `driver_lock`. It makes **sweeps**, each of which advances
+every world's operations and polls its transports. A caller that waits for an operation becomes the
+driver if nobody else is, which saves two thread switches. Otherwise the progress thread drives, and
+between operations it keeps the network lanes answering.
+
+Whoever goes to sleep sets a flag first, then looks for work once more. Whoever adds work looks at
+the flag afterwards. The fences between the two steps ensure that one of them sees the other.
 """
 
 from enum import IntEnum
 
-from bpcm.engine.inbox import deliver_to_collective
-from bpcm.engine.layout import (
-    GRANT_SHIFT,
-    NONE,
-    ROLE_SHIFT,
-    Call,
-    Cause,
-    Engine,
-    Header,
-    Manner,
-    Operation,
-    Peer,
-    Role,
-    State,
-    Stream,
-)
-from bpcm.engine.matching import clear_table
-from bpcm.engine.messages import deliver_to_receiver, deliver_to_sender
-from bpcm.engine.operations import (
-    note_blockers,
-    submit,
-)
-from bpcm.engine.queues import drop_all
-from bpcm.engine.steps import fail, free_reserve
-from bpcm_transport.lane import Loan
+from bpcm.engine.device import Device
+from bpcm.engine.faults import fail, fail_out_of_memory, free_reserve
+from bpcm.engine.operations import note_stalled_peers, submit
+from bpcm.engine.schedule import NONE, Schedule
+from bpcm.engine.state import CallMode, Cause, EngineState, Operation, OpSequence, State, WorldState
+from bpcm.engine.worlds import update_worlds, use_device
+from bpcm_transport.lane import Transport
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import fence, invoke, zero_bytes
 from bpcm_transport.native.structs import size_of, view
@@ -39,256 +26,253 @@ from bpcm_transport.native.system import (
     MICROSECOND,
     MILLISECOND,
     free,
-    lock_briefly,
     malloc,
     now,
     ring,
     sched_yield,
     sleep,
+    spin_lock,
     try_lock,
+    unlock,
     wait_for_signal,
 )
 
 #: A waiting caller returns to Python this often, so that Ctrl-C is noticed.
 PYTHON_TURN = 100 * MILLISECOND
-#: How long a message may block its lane, in the hope of being used without a copy.
-PATIENCE = 15 * MICROSECOND
+#: After this long without progress the driver counts as idle.
+IDLE_AFTER = 15 * MICROSECOND
 #: While callers drive, the progress thread checks this often whether they still do.
 STANDBY = 5 * MILLISECOND
-#: What RUN gives if it could not allocate the operation.
+#: A busy caller polls the network of a world that has no operations only in every so many sweeps.
+IDLE_WORLD_SWEEPS = 256
+#: What RUN returns if it could not allocate the operation.
 NO_MEMORY = -1
 #: So much that glibc always maps it by itself, and so returns it to the system when it is freed.
 RESERVE_BYTES = 33 * 1024 * 1024
 
 
-class Request(IntEnum):
-    """Each entry point compiles all that it calls once more, so those that drive are one."""
+class Entry(IntEnum):
+    """The ways into `serve`. They share one function, so that the driver is compiled only once."""
 
-    RUN = 0  # submit and wait; gives the operation to WAIT for and `forget`, or 0 if all is done
-    WAIT = 1  # gives the operation's state, after at most PYTHON_TURN or `call` nanoseconds
-    PROGRESS = 2  # be the progress thread
+    #: Submit a blocking operation on the sequence `subject`, and wait for one PYTHON_TURN. Returns
+    #: 0 if all is done, or else the operation, which Python must pass to `free_operation`.
+    RUN = 0
+    #: Wait for the operation `subject`, for at most `schedule` nanoseconds. Returns its state.
+    WAIT = 1
+    #: Be the progress thread of the engine `subject`.
+    PROGRESS = 2
 
 
 def serve(
-    request: int, subject: int, call: int, input: int, output: int, after: int, tag: int
+    entry: int, subject: int, schedule: int, input: int, output: int, event: int, tag: int
 ) -> int:
-    if request == Request.PROGRESS:
-        view(Engine, subject).reserve = malloc(RESERVE_BYTES)
-        _progress(view(Engine, subject))
-        free_reserve(view(Engine, subject))
+    if entry == Entry.PROGRESS:
+        view(EngineState, subject).reserve = malloc(RESERVE_BYTES)
+        _progress(view(EngineState, subject))
+        free_reserve(view(EngineState, subject))
         return 0
-    if request == Request.WAIT:
-        return _wait(view(Operation, subject), min(call, PYTHON_TURN))
+    if entry == Entry.WAIT:
+        return _wait(view(Operation, subject), min(schedule, PYTHON_TURN))
     op = view(Operation, malloc(size_of(Operation)))
     if not op:
-        fail(view(Stream, subject).engine, Cause.MEMORY, NONE, view(Header, 0))
+        fail_out_of_memory(view(OpSequence, subject).world)
         return NO_MEMORY
     zero_bytes(op.address, size_of(Operation))
-    op.manners = Manner.BLOCKING
-    submit(op, view(Stream, subject), view(Call, call), input, output, after, tag)
-    if _wait(op, PYTHON_TURN) != State.DONE or op.call.timed:
+    op.call_modes = CallMode.BLOCKING
+    submit(op, view(OpSequence, subject), view(Schedule, schedule), input, output, event, tag)
+    if _wait(op, PYTHON_TURN) != State.DONE or op.schedule.is_timed:
         return op.address
     free(op.address)
     return 0
 
 
-def start(op: int, stream: int, call: int, input: int, output: int, after: int, tag: int) -> int:
-    """Submit an operation for the progress thread to run, or for a caller that is about to wait."""
-    engine = view(Stream, stream).engine
-    submit(view(Operation, op), view(Stream, stream), view(Call, call), input, output, after, tag)
-    if view(Operation, op).manners != Manner.BLOCKING:
-        _rouse(engine)
+def start(
+    address: int, sequence: int, schedule: int, input: int, output: int, event: int, tag: int
+) -> int:
+    """Submit an asynchronous operation. Wake the driver, unless the caller is about to wait."""
+    op = view(Operation, address)
+    submit(op, view(OpSequence, sequence), view(Schedule, schedule), input, output, event, tag)
+    if op.call_modes != CallMode.BLOCKING:
+        _wake(op.world.engine)
     return 0
 
 
-def forget(op: int) -> int:
-    free(op)
+def free_operation(address: int) -> int:
+    free(address)
     return 0
-
-
-def deliver(receiver: int, header_address: int, payload: int, nbytes: int, lent: int) -> int:
-    """Every lane's `deliver` callback."""
-    peer, header, loan = view(Peer, receiver), view(Header, header_address), view(Loan, lent)
-    if peer.engine.failure.cause:
-        return True
-    senders_role = header.standing % (1 << GRANT_SHIFT) >> ROLE_SHIFT
-    if senders_role == Role.COLLECTIVE:
-        return deliver_to_collective(peer, header, payload, nbytes, loan)
-    if senders_role == Role.SEND:
-        return deliver_to_receiver(peer, header, payload, nbytes, loan)
-    return deliver_to_sender(peer, header, payload, nbytes, loan)
 
 
 def take_completed(address: int) -> int:
-    """The first of the asynchronous operations that have finished; `next` leads to the others."""
-    engine = view(Engine, address)
-    lock_briefly(engine.submitting)
-    op, engine.completed.first = engine.completed.first, view(Operation, 0)
-    engine.submitting.held = False
+    """Returns the first of a world's finished asynchronous operations. `next` links the others."""
+    world = view(WorldState, address)
+    spin_lock(world.engine.queue_lock)
+    op, world.completed.first = world.completed.first, view(Operation, 0)
+    unlock(world.engine.queue_lock)
     return op.address
 
 
 def wait_for_completed(address: int, seen: int) -> int:
-    """Sleep until an asynchronous operation finishes. Pass in what the last call gave."""
-    engine = view(Engine, address)
-    wait_for_signal(engine.has_completed, seen, PYTHON_TURN)
-    return engine.has_completed.count
-
-
-def close_peer(address: int) -> int:
-    peer = view(Peer, address)
-    drop_all(peer.early)
-    clear_table(peer.engine)
-    return 0
+    """Sleep until an asynchronous operation finishes. `seen` is what the last call returned."""
+    world = view(WorldState, address)
+    wait_for_signal(world.has_completed, seen, PYTHON_TURN)
+    return world.has_completed.count
 
 
 @compiled
-def _wait(op: Operation, turn: int) -> int:
-    engine = op.stream.engine
-    if try_lock(engine.driver):
-        engine.calls += 1
-        _drive(engine, op, turn)
-        engine.driver.held = False
+def _wait(op: Operation, longest: int) -> int:
+    engine = op.world.engine
+    if try_lock(engine.driver_lock):
+        engine.caller_turns += 1
+        _drive(engine, op, longest)
+        unlock(engine.driver_lock)
         fence()
-        if _has_work(engine) or engine.parked:
-            engine.parked = False
+        if _has_work(engine) or engine.progress_awaits_network:
+            engine.progress_awaits_network = False
             ring(engine.alarm)
         return op.state
-    _rouse(engine)
-    deadline = now() + turn
+    _wake(engine)
+    deadline = now() + longest
     while True:
-        seen, left = engine.finished.count, deadline - now()
+        seen, left = op.world.finished.count, deadline - now()
         if op.state != State.PENDING or left <= 0:
             return op.state
-        wait_for_signal(engine.finished, seen, left)
+        wait_for_signal(op.world.finished, seen, left)
 
 
 @compiled
-def _rouse(engine: Engine) -> None:
+def _wake(engine: EngineState) -> None:
     fence()
-    if engine.asleep:
+    if engine.driver_sleeps:
         ring(engine.doorbell)
-    elif engine.resting:
+    elif engine.progress_sleeps:
         ring(engine.alarm)
 
 
 @compiled
-def _progress(engine: Engine) -> None:
-    calls = engine.calls
-    while not engine.stopping:
-        descriptor = _descriptor(engine)
-        timeout = FOREVER if descriptor < 0 else STANDBY
+def _progress(engine: EngineState) -> None:
+    turns = engine.caller_turns
+    while not engine.is_stopping:
         # Watching the network while callers drive would wake this thread for each of their packets.
-        quiet, calls = engine.calls == calls, engine.calls
-        watching = False
-        if (quiet or _has_work(engine)) and try_lock(engine.driver):
+        is_alone, turns = engine.caller_turns == turns, engine.caller_turns
+        timeout, watched = STANDBY if engine.descriptor_count else FOREVER, 0
+        # With several worlds, the callers may be leaving one's network unpolled.
+        is_needed = is_alone or _has_work(engine) or engine.slots_used > 1
+        if is_needed and try_lock(engine.driver_lock):
             _drive(engine, view(Operation, 0), FOREVER)
-            if quiet and descriptor >= 0 and not engine.failure.cause:
-                timeout, watching = _arm(engine, True), True
-            engine.parked = watching
-            engine.driver.held = False
-        engine.resting = True
+            watched = engine.descriptor_count if is_alone else 0
+            timeout = _arm(engine) if watched else STANDBY if engine.descriptor_count else FOREVER
+            engine.progress_awaits_network = watched > 0
+            unlock(engine.driver_lock)
+        engine.progress_sleeps = True
         fence()
-        if engine.driver.held or not _has_work(engine):
-            sleep(engine.alarm, descriptor if watching else -1, timeout)
-        engine.resting = False
+        if engine.driver_lock.held or not _has_work(engine):
+            sleep(engine.alarm, engine.descriptors.address, watched, timeout)
+        engine.progress_sleeps = False
 
 
 @compiled
-def _drive(engine: Engine, op: Operation, turn: int) -> None:
-    """Until `op` is over or `turn` has passed; with a null `op`, until there is no work."""
-    longest_spin = spin = engine.spin if op else engine.background_spin
-    deadline = idle_since = time = sweeps = 0
+def _drive(engine: EngineState, op: Operation, longest: int) -> None:
+    """Sweep until `op` is over or `longest` has passed. If `op` is null, until there is no work."""
+    longest_spin = spin = op.world.spin if op else engine.background_spin
+    deadline = stalled_since = time = sweeps = 0
     while True:
         moved = _sweep(engine, op)
         if op.state != State.PENDING if op else not moved and not _has_work(engine):
             break
         sweeps += 1
         if moved:
-            idle_since, engine.impatient = 0, False
-            if sweeps % 64:
+            stalled_since, engine.is_idle = 0, False
+            if sweeps % 64:  # reading the clock costs as much as a sweep
                 continue
         before, time = time, now()
-        deadline = deadline or time + turn
+        deadline = deadline or time + longest
         if op and time >= deadline:
             break
         if moved:
             continue
-        engine.spun += time - before if idle_since and not op else 0
-        idle_since = idle_since or time
-        if engine.impatient and time - idle_since >= spin:
+        engine.spun += time - before if stalled_since and not op else 0
+        stalled_since = stalled_since or time
+        if engine.is_idle and time - stalled_since >= spin:
             _sleep(engine, deadline - time if op else FOREVER)
-            # Spinning is only worth a core while the waits are short enough for it to bridge.
-            woken_at = now()
-            spin = longest_spin if woken_at - idle_since < longest_spin else min(PATIENCE, spin)
-            time = woken_at
-        elif op and (engine.yields or engine.impatient):
+            # Spinning pays only if it outlasts the wait. After a longer wait, sleep sooner.
+            time = now()
+            spin = longest_spin if time - stalled_since < longest_spin else min(IDLE_AFTER, spin)
+        elif op and (op.world.yields or engine.is_idle):
             sched_yield()  # even with cores to spare, a peer may have been woken on this one
-        engine.impatient = time - idle_since >= min(PATIENCE, spin)
-    engine.impatient = False
-    if engine.in_context:
-        engine.in_context = False
-        invoke(engine.device.enter, engine.device.address, False)
+        engine.is_idle = time - stalled_since >= min(IDLE_AFTER, spin)
+    engine.is_idle = False
+    use_device(engine, view(Device, 0))
 
 
 @compiled
-def _sweep(engine: Engine, op: Operation) -> bool:
-    if engine.device and engine.device.error:
-        fail(engine, Cause.DEVICE, NONE, view(Header, 0))
-    moved = invoke(engine.advance, engine.address) != 0
-    if engine.failure.cause:
-        return moved
-    is_over = bool(op) and op.state != State.PENDING
-    transport = engine.transports
-    while transport:
-        if (
-            transport.must_poll
-            if is_over
-            else engine.active.first.address
-            or engine.last_message.address
-            or transport.descriptor >= 0
-        ):
-            moved |= invoke(transport.poll, transport.address, is_over) != 0
-        if transport.spoiled_by and not is_over:
-            fail(engine, Cause.PEER_FAILED, transport.spoiled_by - 1, view(Header, 0))
-        transport = transport.next
+def _sweep(engine: EngineState, op: Operation) -> bool:
+    moved = False
+    engine.sweeps += 1
+    if engine.worlds_changed:
+        update_worlds(engine)
+    for slot in range(engine.slots_used):
+        world = view(WorldState, engine.worlds[slot])
+        if not world:
+            continue
+        if world.device and world.device.error:
+            fail(world, Cause.DEVICE, NONE)
+        moved |= invoke(engine.advance_world, world.address) != 0
+        is_urgent = not op or op.world.address == world.address or _has_operations(world)
+        is_due = is_urgent or engine.is_idle or engine.sweeps % IDLE_WORLD_SWEEPS == 0
+        if is_due and not world.fault.cause:
+            moved |= _poll(world, bool(op) and op.state != State.PENDING)
     return moved
 
 
 @compiled
-def _sleep(engine: Engine, longest: int) -> None:
-    note_blockers(engine)
-    engine.asleep = True
-    fence()
-    timeout = min(_arm(engine, False), longest)
-    if timeout and not engine.has_submitted and not engine.failure.cause:
-        sleep(engine.doorbell, _descriptor(engine), timeout)
-    engine.asleep = False
+def _poll(world: WorldState, is_returning: bool) -> bool:
+    """A caller that is returning to its program polls only for work that must not be put off."""
+    moved = False
+    for index in range(world.transport_count):
+        transport = view(Transport, world.transports[index])
+        if transport.must_poll != 0 if is_returning else _is_watched(world, transport):
+            moved |= invoke(transport.poll, transport.address, is_returning) != 0
+        if transport.aborted_peer and not is_returning:
+            fail(world, Cause.PEER_FAILED, transport.aborted_peer - 1)
+    return moved
 
 
 @compiled
-def _arm(engine: Engine, network_only: bool) -> int:
-    timeout, transport = FOREVER, engine.transports
-    while transport:
-        if transport.descriptor >= 0 or not network_only:
-            timeout = min(timeout, invoke(transport.arm, transport.address))
-        transport = transport.next
+def _sleep(engine: EngineState, longest: int) -> None:
+    engine.driver_sleeps = True
+    fence()
+    timeout = min(_arm(engine), longest)
+    if timeout and not engine.has_queued and not engine.worlds_changed:
+        sleep(engine.doorbell, engine.descriptors.address, engine.descriptor_count, timeout)
+    engine.driver_sleeps = False
+
+
+@compiled
+def _arm(engine: EngineState) -> int:
+    """Prepare all running worlds for a sleep, and return how long that may last."""
+    timeout = FOREVER
+    for slot in range(engine.slots_used):
+        world = view(WorldState, engine.worlds[slot])
+        if world and not world.fault.cause:
+            note_stalled_peers(world)
+            for index in range(world.transport_count):
+                transport = view(Transport, world.transports[index])
+                if _is_watched(world, transport):
+                    timeout = min(timeout, invoke(transport.arm, transport.address))
     return timeout
 
 
 @compiled
-def _descriptor(engine: Engine) -> int:
-    transport = engine.transports
-    while transport and transport.descriptor < 0:
-        transport = transport.next
-    return transport.descriptor if transport else -1
+def _is_watched(world: WorldState, transport: Transport) -> bool:
+    """Without operations only the network needs attention, as its peers expect acknowledgements."""
+    return transport.descriptor >= 0 or _has_operations(world)
 
 
 @compiled
-def _has_work(engine: Engine) -> bool:
-    return (
-        engine.has_submitted != 0
-        or engine.active.first.address != 0
-        or engine.last_message.address != 0
-        or (engine.failure.cause != 0 and not engine.aborted)
-    )
+def _has_operations(world: WorldState) -> bool:
+    return bool(world.active.first) or bool(world.last_message)
+
+
+@compiled
+def _has_work(engine: EngineState) -> bool:
+    return engine.submitted != engine.finished or engine.worlds_changed != 0

@@ -8,50 +8,53 @@ An unexpected message is in both its sender's mailbox and the wildcard one. An a
 to the older of the two mailboxes' first receives.
 """
 
-from bpcm.engine.layout import Engine, Entry, Mailbox, Operation, Role, Transfer
 from bpcm.engine.queues import append, drop_all, remove
+from bpcm.engine.schedule import Role
+from bpcm.engine.state import Entry, Mailbox, Operation, Transfer, WorldState
 from bpcm.engine.table import delete, find, insert
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import free
 
-#: In place of a peer's address.
+#: The owner of a wildcard mailbox, in place of a sender's address.
 ANY = 0
 
 
 @compiled
-def post_receive(engine: Engine, op: Operation) -> bool:
-    """False if there is no memory."""
-    mailbox = _open(engine, op.stream.peer.address, op.key)
+def post_receive(world: WorldState, op: Operation) -> bool:
+    """Returns False if there is no memory."""
+    mailbox = _open(world, op.sequence.peer.address, op.key)
     if mailbox:
-        op.posted_as = engine.posts = engine.posts + 1
+        op.posted_as = world.receives_posted = world.receives_posted + 1
         append(mailbox.posted, op)
-        _count_posted(engine, op, 1)
+        _count_posted(world, op, 1)
     return bool(mailbox)
 
 
 @compiled
-def take_receive(engine: Engine, transfer: Transfer) -> Operation:
-    """The oldest posted receive that fits, or null."""
-    mailbox = view(Mailbox, find(engine.entries, transfer.peer.address, transfer.match_key))
-    wild = view(Mailbox, find(engine.entries, ANY, transfer.match_key) if engine.wildcards else 0)
+def take_receive(world: WorldState, transfer: Transfer) -> Operation:
+    """Remove and return the oldest posted receive that fits. It is null if there is none."""
+    mailbox = view(Mailbox, find(world.matching, transfer.peer.address, transfer.match_key))
+    wild = view(
+        Mailbox, find(world.matching, ANY, transfer.match_key) if world.unmatched_wildcards else 0
+    )
     op = mailbox.posted.first if mailbox else view(Operation, 0)
     rival = wild.posted.first if wild else view(Operation, 0)
     if rival and (not op or rival.posted_as < op.posted_as):
         mailbox, op = wild, rival
     if op:
         remove(mailbox.posted, view(Operation, 0), op)
-        _count_posted(engine, op, -1)
-        _close_if_empty(engine, mailbox)
+        _count_posted(world, op, -1)
+        _close_if_empty(world, mailbox)
     return op
 
 
 @compiled
-def keep_unexpected(engine: Engine, transfer: Transfer) -> bool:
-    """False if there is no memory."""
-    own = _open(engine, transfer.peer.address, transfer.match_key)
-    wild = _open(engine, ANY, transfer.match_key)
+def keep_unexpected(world: WorldState, transfer: Transfer) -> bool:
+    """Returns False if there is no memory."""
+    own = _open(world, transfer.peer.address, transfer.match_key)
+    wild = _open(world, ANY, transfer.match_key)
     if not (own and wild):
         return False
     if own.first:
@@ -67,15 +70,15 @@ def keep_unexpected(engine: Engine, transfer: Transfer) -> bool:
 
 
 @compiled
-def take_unexpected(engine: Engine, op: Operation) -> Transfer:
-    """The oldest unexpected message that fits, or null."""
-    mailbox = view(Mailbox, find(engine.entries, op.stream.peer.address, op.key))
+def take_unexpected(world: WorldState, op: Operation) -> Transfer:
+    """Remove and return the oldest unexpected message that fits. It is null if there is none."""
+    mailbox = view(Mailbox, find(world.matching, op.sequence.peer.address, op.key))
     transfer = mailbox.first if mailbox else view(Transfer, 0)
     if not transfer:
         return transfer
-    # The oldest of all senders' is also the oldest of its own sender's.
-    own = view(Mailbox, find(engine.entries, transfer.peer.address, op.key))
-    wild = view(Mailbox, find(engine.entries, ANY, op.key))
+    # The message is first in its sender's mailbox, but may be anywhere in the wildcard one.
+    own = view(Mailbox, find(world.matching, transfer.peer.address, op.key))
+    wild = view(Mailbox, find(world.matching, ANY, op.key))
     own.first = transfer.next_of_sender
     if transfer.earlier:
         transfer.earlier.later = transfer.later
@@ -85,20 +88,20 @@ def take_unexpected(engine: Engine, op: Operation) -> Transfer:
         transfer.later.earlier = transfer.earlier
     else:
         wild.last = transfer.earlier
-    _close_if_empty(engine, own)
-    _close_if_empty(engine, wild)
+    _close_if_empty(world, own)
+    _close_if_empty(world, wild)
     return transfer
 
 
 @compiled
-def clear_table(engine: Engine) -> None:
+def clear_table(world: WorldState) -> None:
     """Free all mailboxes and transfers."""
-    table = engine.entries
+    table = world.matching
     for bucket in range(table.bucket_count):
         while table.buckets[bucket]:
             entry = view(Entry, table.buckets[bucket])
-            if entry.owner % WORD == Role.RECEIVE:
-                drop_all(view(Transfer, entry.address).held)
+            if entry.owner % WORD == Role.RECEIVE:  # addresses are aligned, so this is a transfer
+                drop_all(view(Transfer, entry.address).buffered)
             delete(table, entry.address)
     if table.bucket_count:
         free(table.buckets.address)
@@ -106,20 +109,20 @@ def clear_table(engine: Engine) -> None:
 
 
 @compiled
-def _open(engine: Engine, sender: int, key: int) -> Mailbox:
-    known = find(engine.entries, sender, key)
-    return view(Mailbox, known or insert(engine.entries, sender, key, size_of(Mailbox)))
+def _open(world: WorldState, sender: int, key: int) -> Mailbox:
+    known = find(world.matching, sender, key)
+    return view(Mailbox, known or insert(world.matching, sender, key, size_of(Mailbox)))
 
 
 @compiled
-def _close_if_empty(engine: Engine, mailbox: Mailbox) -> None:
+def _close_if_empty(world: WorldState, mailbox: Mailbox) -> None:
     if not (mailbox.first or mailbox.posted.first):
-        delete(engine.entries, mailbox.address)
+        delete(world.matching, mailbox.address)
 
 
 @compiled
-def _count_posted(engine: Engine, op: Operation, change: int) -> None:
-    if op.stream.peer:
-        op.stream.peer.posted += change
+def _count_posted(world: WorldState, op: Operation, change: int) -> None:
+    if op.sequence.peer:
+        op.sequence.peer.unmatched_receives += change
     else:
-        engine.wildcards += change
+        world.unmatched_wildcards += change

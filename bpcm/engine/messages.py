@@ -1,131 +1,128 @@
 """The protocol of sends and receives.
 
 A sender numbers its messages to each peer, and announces them in that order. The announcement is
-the first thing that it sends under a number: the data of a small message, or a bare header. The
-receiver matches it (`matching`), and from then on both ends run the plan of the collective
-"message" under that number. A large send starts only when its receiver has granted it.
+the first thing that it sends under a number: the data of a small (eager) message, or a bare header.
+The receiver matches it (`matching`), and from then on both ends run the schedule of the two-rank
+collective "message" under that number. A large send waits for the receiver's clear-to-send.
 
-An operation that waits for its match is not on the engine's active list and holds no buffers, so
+An operation that waits for its match is not on the world's active list and holds no buffers, so
 any number of them can wait. A wildcard receive is a probe: it finishes with a message that is set
 aside for it, and Python then submits an ordinary receive for that message.
 """
 
-from bpcm.engine.inbox import HELD_OVERHEAD, accept, hold_early, may_keep
-from bpcm.engine.layout import (
-    NONE,
-    OPERATIONS_IN_FLIGHT,
-    Cause,
-    Engine,
-    Header,
-    Held,
-    Kind,
-    Operation,
-    Peer,
-    Role,
-    Transfer,
-)
+from bpcm.engine.accept import accept, accept_early, buffer_early
+from bpcm.engine.faults import fail_mismatch, fail_out_of_memory
+from bpcm.engine.flow import OPERATIONS_IN_FLIGHT, may_buffer_early
 from bpcm.engine.matching import keep_unexpected, post_receive, take_receive, take_unexpected
-from bpcm.engine.queues import append, drop, remove
+from bpcm.engine.queues import append, remove
+from bpcm.engine.schedule import Role
+from bpcm.engine.sending import send_header
 from bpcm.engine.slices import open_operation
-from bpcm.engine.steps import fail, tell
+from bpcm.engine.state import Buffered, Header, Kind, Operation, Peer, Transfer, WorldState
 from bpcm.engine.table import delete, find, insert
-from bpcm_transport.lane import Loan
+from bpcm_transport.lane import ReceiveDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import size_of, view
 
-#: Small sends to one peer that may be waiting for their acknowledgement.
+#: How many small sends to one peer may run at once.
 EAGER_SENDS = 64
 #: Copying this much costs less than making the lane wait for the receive.
 CHEAP_BYTES = 1024
 
 
 @compiled
-def accept_message(op: Operation) -> None:
+def begin_message(op: Operation) -> None:
     """Take a send, a receive or a probe that has been submitted."""
-    engine, peer = op.stream.engine, op.stream.peer
-    op.earlier_message, op.later_message = engine.last_message, view(Operation, 0)
-    if engine.last_message:
-        engine.last_message.later_message = op
-    engine.last_message = op
-    if engine.failure.cause:
+    world, peer = op.world, op.sequence.peer
+    op.earlier_message, op.later_message = world.last_message, view(Operation, 0)
+    if world.last_message:
+        world.last_message.later_message = op
+    world.last_message = op
+    if world.fault.cause:
         return
-    if op.call.role == Role.SEND:
+    if op.schedule.role == Role.SEND:
         op.transfer = _new_transfer(peer, Role.SEND, op.number)
         if op.transfer:
             op.transfer.op = op
-            peer.ungranted += not op.call.eager
+            peer.unmatched_large_sends += not op.schedule.flow.is_eager
             append(peer.sends, op)
             _start_next_send(peer)
         return
-    transfer = op.transfer or take_unexpected(engine, op)
+    transfer = op.transfer or take_unexpected(world, op)
     if transfer:
         _match(op, transfer)
-    elif not post_receive(engine, op):
-        fail(engine, Cause.MEMORY, NONE, view(Header, 0))
+    elif not post_receive(world, op):
+        fail_out_of_memory(world)
 
 
 @compiled
 def announce(op: Operation) -> bool:
-    """Whether the receiver has been told of this send, so that the next may follow."""
-    if not (op.has_sent or tell(op, 0, Kind.NOTICE, 0, 0)):
+    """Tell the receiver of this send, unless its data has. Returns False if the lane is full."""
+    if not (op.has_sent or send_header(op, 0, Kind.HEADER_ONLY, 0, 0)):
         return False
-    op.announcing = op.stream.peer.announcing = False
-    _start_next_send(op.stream.peer)
+    op.is_announcing = op.sequence.peer.is_announcing = False
+    _start_next_send(op.sequence.peer)
     return True
 
 
 @compiled
-def deliver_to_sender(peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan) -> bool:
-    transfer = view(Transfer, find(peer.engine.entries, peer.address + Role.SEND, header.number))
+def deliver_to_sender(peer: Peer, message: ReceiveDescriptor) -> bool:
+    """The message is a clear-to-send or a credit from the peer's receive."""
+    transfer = find_transfer(peer, Role.SEND, view(Header, message.header))
     if not transfer:
-        fail(peer.engine, Cause.MISMATCH, peer.rank, header)
+        fail_mismatch(peer.world, message)
         return True
     op = transfer.op
     if not op.matched:
         op.matched = True
-        peer.ungranted -= not op.call.eager
-        peer.granted += not op.call.eager
+        peer.unmatched_large_sends -= not op.schedule.flow.is_eager
+        peer.cleared += not op.schedule.flow.is_eager
     if not op.is_active:
         _activate(op)
         open_operation(op)
-    return accept(op, peer, header, payload, nbytes, loan, True)
+    return accept(op, message)
 
 
 @compiled
-def deliver_to_receiver(peer: Peer, header: Header, payload: int, nbytes: int, loan: Loan) -> bool:
-    engine = peer.engine
-    may_hold = engine.impatient or not peer.lane.waits_in_place or nbytes <= CHEAP_BYTES
-    if header.number == peer.arrived:
-        if not may_keep(peer):
-            return False
-        transfer = _arrive(peer, header)
+def deliver_to_receiver(peer: Peer, message: ReceiveDescriptor) -> bool:
+    header = view(Header, message.header)
+    message.can_wait = message.can_wait and message.nbytes > CHEAP_BYTES
+    if header.number != peer.arrived:
+        transfer = find_transfer(peer, Role.RECEIVE, header)
+    elif may_buffer_early(peer):
+        transfer = _take_announcement(peer, header)
     else:
-        transfer = view(Transfer, find(engine.entries, peer.address + Role.RECEIVE, header.number))
-    if not transfer:  # unless memory has run out, which is then the failure
-        fail(engine, Cause.MISMATCH, peer.rank, header)
+        return False
+    if not transfer:
+        fail_mismatch(peer.world, message)  # this does nothing if memory has just run out
         return True
     if transfer.op and transfer.op.is_active:
-        return accept(transfer.op, peer, header, payload, nbytes, loan, may_hold != 0)
-    if may_hold:
-        hold_early(peer, transfer.held, header, payload, nbytes, loan)
-    return may_hold != 0
+        return accept(transfer.op, message)
+    if message.can_wait:
+        return False
+    buffer_early(peer, transfer.buffered, message)
+    return True
+
+
+@compiled
+def find_transfer(peer: Peer, our_role: Role, header: Header) -> Transfer:
+    return view(Transfer, find(peer.world.matching, peer.address + our_role, header.number))
 
 
 @compiled
 def finish_message(op: Operation) -> None:
-    engine, peer = op.stream.engine, op.stream.peer
+    world, peer = op.world, op.sequence.peer
     if op.earlier_message:
         op.earlier_message.later_message = op.later_message
     if op.later_message:
         op.later_message.earlier_message = op.earlier_message
     else:
-        engine.last_message = op.earlier_message
-    op.stream.oldest += 1
-    if engine.failure.cause or op.call.role == Role.PROBE:
+        world.last_message = op.earlier_message
+    if world.fault.cause or op.schedule.role == Role.PROBE:
         return
-    delete(engine.entries, op.transfer.address)
-    if op.call.role == Role.SEND:
-        peer.eager_sends -= op.call.eager
+    delete(world.matching, op.transfer.address)
+    if op.schedule.role == Role.SEND:
+        peer.eager_sends -= op.schedule.flow.is_eager
         _start_next_send(peer)
     else:
         peer.active_receives -= 1
@@ -133,9 +130,9 @@ def finish_message(op: Operation) -> None:
 
 
 @compiled
-def activate_all_messages(engine: Engine) -> None:
-    """After a failure, so that they finish too. The table and the peers' queues are then stale."""
-    op = engine.last_message
+def activate_all_messages(world: WorldState) -> None:
+    """After a fault, so that they fail too. The table and the peers' queues are then stale."""
+    op = world.last_message
     while op:
         if not op.is_active:
             _activate(op)
@@ -143,30 +140,31 @@ def activate_all_messages(engine: Engine) -> None:
 
 
 @compiled
-def _arrive(peer: Peer, header: Header) -> Transfer:
-    engine, transfer = peer.engine, _new_transfer(peer, Role.RECEIVE, header.number)
+def _take_announcement(peer: Peer, header: Header) -> Transfer:
+    world, transfer = peer.world, _new_transfer(peer, Role.RECEIVE, header.number)
     if transfer:
-        transfer.match_key = header.stream
-        op = take_receive(engine, transfer)
+        transfer.match_key = header.key
+        op = take_receive(world, transfer)
         if op:
             _match(op, transfer)
-        elif not keep_unexpected(engine, transfer):
-            fail(engine, Cause.MEMORY, NONE, view(Header, 0))
-        # Last, or the watchdog could see a message that has arrived and a receive that lacks it.
+        elif not keep_unexpected(world, transfer):
+            fail_out_of_memory(world)
+        # This comes last. Otherwise the watchdog could see the message as arrived while its receive
+        # is still unmatched, and blame the sender.
         peer.arrived += 1
-        peer.moves += 1
+        peer.progress += 1
     return transfer
 
 
 @compiled
 def _match(op: Operation, transfer: Transfer) -> None:
     op.transfer, op.number, op.matched = transfer, transfer.key, True
-    if op.call.role == Role.PROBE:
-        op.retired = op.call.slice_count
+    if op.schedule.role == Role.PROBE:
+        op.retired = op.schedule.slice_count  # so the next sweep finishes it
         _activate(op)
         return
     transfer.op = op
-    transfer.peer.matched += not op.call.eager
+    transfer.peer.matched += not op.schedule.flow.is_eager
     append(transfer.peer.receives, op)
     _start_next_receive(transfer.peer)
 
@@ -174,13 +172,16 @@ def _match(op: Operation, transfer: Transfer) -> None:
 @compiled
 def _start_next_send(peer: Peer) -> None:
     op = peer.sends.first
-    if not op or peer.announcing or (op.call.eager and peer.eager_sends == EAGER_SENDS):
+    if not op or peer.is_announcing:
+        return
+    flow = op.schedule.flow
+    if flow.is_eager and peer.eager_sends == EAGER_SENDS:
         return
     remove(peer.sends, view(Operation, 0), op)
-    op.announcing = peer.announcing = True
-    peer.eager_sends += op.call.eager
-    # A large send that has the engine to itself saves a round trip: its first segment announces it.
-    if op.call.eager or (op.call.head_start and not peer.engine.active.first):
+    op.is_announcing = peer.is_announcing = True
+    peer.eager_sends += flow.is_eager
+    # A large send that is the world's only active operation is announced by its eager segment.
+    if flow.is_eager or (flow.has_eager_segment and not peer.world.active.first):
         open_operation(op)
     _activate(op)
 
@@ -194,26 +195,23 @@ def _start_next_receive(peer: Peer) -> None:
     peer.active_receives += 1
     _activate(op)
     open_operation(op)
-    queue = op.transfer.held
+    queue = op.transfer.buffered
     while queue.first:
-        held = queue.first
-        accept(op, peer, held.header, held.payload, held.nbytes, held.loan, True)
-        peer.early_bytes -= held.nbytes + HELD_OVERHEAD
-        drop(queue, view(Held, 0), held)
+        accept_early(op, peer, queue, view(Buffered, 0), queue.first)
 
 
 @compiled
 def _activate(op: Operation) -> None:
     op.is_active = True
-    append(op.stream.engine.active, op)
+    append(op.world.active, op)
 
 
 @compiled
-def _new_transfer(peer: Peer, role: Role, number: int) -> Transfer:
-    table = peer.engine.entries
-    transfer = view(Transfer, insert(table, peer.address + role, number, size_of(Transfer)))
+def _new_transfer(peer: Peer, our_role: Role, number: int) -> Transfer:
+    table = peer.world.matching
+    transfer = view(Transfer, insert(table, peer.address + our_role, number, size_of(Transfer)))
     if transfer:
         transfer.peer = peer
     else:
-        fail(peer.engine, Cause.MEMORY, NONE, view(Header, 0))
+        fail_out_of_memory(peer.world)
     return transfer

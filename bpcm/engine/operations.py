@@ -1,231 +1,237 @@
-"""An operation's life: submitted, waiting its turn, running its slices, finished."""
+"""An operation's life: it is submitted, waits for its turn, runs its slices, and finishes."""
 
-from bpcm.engine.inbox import collect_early
-from bpcm.engine.layout import (
-    MEMORY_IN_FLIGHT,
-    NONE,
-    OPERATIONS_IN_FLIGHT,
+from bpcm.engine.accept import collect_early
+from bpcm.engine.flow import is_cts_due, may_start
+from bpcm.engine.gpu_memory import (
+    begin_on_gpu,
+    empty_bounce_buffer,
+    fill_bounce_buffer,
+    free_gpu_memory,
+)
+from bpcm.engine.messages import activate_all_messages, announce, begin_message, finish_message
+from bpcm.engine.queues import append, drop_all, remove
+from bpcm.engine.schedule import NONE, Role, Schedule
+from bpcm.engine.sending import send_header
+from bpcm.engine.slices import (
+    advance_slice,
+    is_finished,
+    open_operation,
+    open_slice,
+    unfinished_edge,
+)
+from bpcm.engine.state import (
     SPANS,
-    Call,
-    Engine,
+    EngineState,
     Kind,
     Operation,
-    Role,
+    OpSequence,
+    Peer,
     State,
-    Stream,
+    WorldState,
 )
-from bpcm.engine.messages import accept_message, activate_all_messages, announce, finish_message
-from bpcm.engine.mirroring import empty_mirror, fill_mirror
-from bpcm.engine.queues import append, drop_all, remove
-from bpcm.engine.slices import advance_slice, blocking_link, is_finished, open_operation, open_slice
-from bpcm.engine.staging import begin_on_device, end_on_device
-from bpcm.engine.steps import note_progress, tell
+from bpcm.engine.steps import note_progress
+from bpcm.engine.worlds import abort_transports, use_device
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import invoke
 from bpcm_transport.native.structs import view
-from bpcm_transport.native.system import free, lock_briefly, now, raise_signal
+from bpcm_transport.native.system import free, now, raise_signal, spin_lock, unlock
 
 
 @compiled
 def submit(
-    op: Operation, stream: Stream, call: Call, input: int, output: int, after: int, tag: int
+    op: Operation,
+    sequence: OpSequence,
+    schedule: Schedule,
+    input: int,
+    output: int,
+    event: int,
+    tag: int,
 ) -> None:
-    """Any thread may call this. `op` must be zeroed, apart from what its caller chooses."""
-    engine = stream.engine
-    op.stream, op.call, op.input, op.output, op.after = stream, call, input, output, after
-    op.key = stream.context + tag
-    op.called_at = now() if engine.tracing_since else 0
-    lock_briefly(engine.submitting)
-    op.number = stream.submitted
-    remembered = stream.history[op.number % stream.history_length]
-    remembered.fingerprint, remembered.nbytes = call.signature.fingerprint, call.signature.nbytes
-    stream.submitted = op.number + 1
-    if call.role == Role.SEND:
-        op.number = stream.peer.sent
-        stream.peer.sent += 1
-    append(engine.submitted, op)
-    engine.has_submitted = True
-    engine.submitting.held = False
+    """Number an operation and queue it for the driver. Any thread may call this.
+
+    `op` must be zeroed, apart from `call_modes`, `is_async` and `transfer`.
+    """
+    world, engine = sequence.world, sequence.world.engine
+    op.world, op.sequence, op.schedule, op.key = world, sequence, schedule, sequence.context + tag
+    op.input, op.output, op.event = input, output, event
+    op.called_at = now() if world.tracing_since else 0
+    spin_lock(engine.queue_lock)
+    if world.is_detached:  # another thread has closed it, so no driver would ever look at this
+        op.state = State.FAILED
+        unlock(engine.queue_lock)
+        return
+    op.number = sequence.submitted
+    remembered, signature = (
+        sequence.history[op.number % sequence.history_length],
+        schedule.signature,
+    )
+    remembered.fingerprint, remembered.nbytes = signature.fingerprint, signature.nbytes
+    sequence.submitted = op.number + 1
+    if schedule.role == Role.SEND:
+        op.number = sequence.peer.sent
+        sequence.peer.sent += 1
+    append(engine.queue, op)
+    world.submitted += 1
+    engine.submitted += 1
+    engine.has_queued = True
+    unlock(engine.queue_lock)
 
 
-@compiled
-def _accept_submitted(engine: Engine) -> None:
-    lock_briefly(engine.submitting)
-    op, engine.submitted.first = engine.submitted.first, view(Operation, 0)
-    engine.has_submitted = False
-    engine.submitting.held = False
+def advance_world(address: int) -> int:
+    """Advance each active operation once, oldest first. Returns whether anything moved."""
+    world = view(WorldState, address)
+    moved = world.engine.has_queued != 0 and _accept_queued(world.engine)
+    # This follows the accepting, because a new operation may be the world's first on a GPU.
+    if world.device and not world.is_aborted:
+        use_device(world.engine, world.device)
+        world.device.is_exhausted = False
+    if world.fault.cause:
+        abort_transports(world)
+        activate_all_messages(world)
+    before, op = view(Operation, 0), world.active.first
     while op:
-        following, stream = op.next, op.stream
-        if op.call.role == Role.COLLECTIVE:
-            stream.accepted += 1
-            append(stream.waiting, op)
-            _start_waiting(stream)
-        else:
-            accept_message(op)
-        op = following
-
-
-def advance_all(address: int) -> int:
-    """Whether anything moved. Older operations go first, so they tend to finish first."""
-    engine, moved = view(Engine, address), False
-    if engine.has_submitted:
-        _accept_submitted(engine)
-    if engine.device and not engine.in_context:  # after accepting: a new operation may be its first
-        engine.in_context = True
-        invoke(engine.device.enter, engine.device.address, True)
-    if engine.device:
-        engine.device.starved = False
-    if engine.failure.cause:
-        _abort_transports(engine)
-        activate_all_messages(engine)
-    before, op = view(Operation, 0), engine.active.first
-    while op:
-        if not engine.failure.cause and op.opened and _advance(op):
+        if not world.fault.cause and op.opened and _advance(op):
             note_progress(op)
             moved = True
-        if op.announcing and not engine.failure.cause:
+        if op.is_announcing and not world.fault.cause:
             moved |= announce(op)
-        failed = engine.failure.cause != 0
-        if failed:
-            _abort_transports(engine)
-        if failed or (
-            op.retired == op.call.slice_count and (not op.call.mirror or empty_mirror(op))
-        ):
-            _finish(op, before, State.FAILED if failed else State.DONE)
+        has_failed = world.fault.cause != 0
+        if has_failed:
+            abort_transports(world)  # before the program gets its arrays back
+        if has_failed or _is_complete(op):
+            _finish(op, before, State.FAILED if has_failed else State.DONE)
             moved = True
-        elif op.opened or op.announcing:
+        elif op.opened or op.is_announcing:
             before = op
-        else:  # a large send, which has nothing to do until it is granted
-            remove(engine.active, before, op)
+        else:  # a large send, which has nothing to do until its clear-to-send comes
+            remove(world.active, before, op)
             op.is_active = False
-        op = before.next if before else engine.active.first
+        op = before.next if before else world.active.first
     return moved
 
 
 @compiled
-def _abort_transports(engine: Engine) -> None:
-    transport = engine.transports
-    while transport and not engine.aborted:
-        invoke(transport.abort, transport.address)
-        transport = transport.next
-    engine.aborted = True
-
-
-@compiled
-def note_blockers(engine: Engine) -> None:
-    op = engine.active.first
+def note_stalled_peers(world: WorldState) -> None:
+    """Record for the watchdog which rank each sequence's oldest collective is waiting for."""
+    op = world.active.first
     while op:
-        if op.call.role == Role.COLLECTIVE and op.number == op.stream.oldest and op.opened:
-            link = blocking_link(op, op.slices[op.retired % op.call.window])
-            op.stream.waiting_for = NONE if link == NONE else op.call.links[link].rank
+        if op.schedule.role == Role.COLLECTIVE and op.number == op.sequence.oldest and op.opened:
+            edge = unfinished_edge(op, op.slices[op.retired % op.schedule.flow.window])
+            op.sequence.waiting_for = NONE if edge == NONE else op.schedule.edges[edge].rank
         op = op.next
 
 
 @compiled
-def _start_waiting(stream: Stream) -> None:
-    while stream.waiting.first and _may_start(stream.waiting.first):
-        op = stream.waiting.first
-        remove(stream.waiting, view(Operation, 0), op)
-        stream.claimed += op.call.claim
-        append(stream.engine.active, op)
-        open_operation(op)
-        for link in range(op.call.link_count):
-            if op.call.links[link].peer.early.first:
-                collect_early(op, op.call.links[link].peer)
+def _accept_queued(engine: EngineState) -> bool:
+    """Start what has been submitted in any world. Returns True, as that counts as progress."""
+    spin_lock(engine.queue_lock)
+    op, engine.queue.first, engine.has_queued = engine.queue.first, view(Operation, 0), False
+    unlock(engine.queue_lock)
+    while op:
+        following, sequence = op.next, op.sequence
+        if op.schedule.role == Role.COLLECTIVE:
+            sequence.accepted += 1
+            append(sequence.waiting, op)
+            _start_waiting(sequence)
+        else:
+            begin_message(op)
+        op = following
+    return True
 
 
 @compiled
-def _may_start(op: Operation) -> bool:
-    stream = op.stream
-    if op.number == stream.oldest:
-        return True
-    has_memory = stream.claimed + op.call.claim <= MEMORY_IN_FLIGHT
-    return has_memory and op.number - stream.oldest < OPERATIONS_IN_FLIGHT
+def _start_waiting(sequence: OpSequence) -> None:
+    while sequence.waiting.first and may_start(sequence.waiting.first):
+        op = sequence.waiting.first
+        remove(sequence.waiting, view(Operation, 0), op)
+        sequence.memory_in_flight += op.schedule.flow.memory_bound
+        append(op.world.active, op)
+        open_operation(op)
+        for edge in range(op.schedule.edge_count):
+            peer = view(Peer, op.world.peers[op.schedule.edges[edge].rank])
+            if peer.early.first:
+                collect_early(op, peer)
 
 
 @compiled
 def _advance(op: Operation) -> bool:
-    call = op.call
-    if op.after and not (fill_mirror(op) if call.mirror else begin_on_device(op)):
+    schedule, window, moved = op.schedule, op.schedule.flow.window, False
+    if op.event and not (fill_bounce_buffer(op) if schedule.bounce else begin_on_gpu(op)):
         return False
-    if call.timed and not op.began_at:
+    if schedule.is_timed and not op.began_at:
         op.began_at = now()
-    moved = False
     for index in range(op.retired, op.opened):
-        moved |= advance_slice(op, op.slices[index % call.window])
-    moved |= not call.eager and _grant(op)
+        moved |= advance_slice(op, op.slices[index % window])
+    for edge in range(0 if schedule.flow.is_eager else schedule.edge_count):
+        moved |= is_cts_due(op, edge) and send_header(op, edge, Kind.HEADER_ONLY, 0, 0)
     while op.retired < op.opened:
-        part = op.slices[op.retired % call.window]
-        if not is_finished(op, part):
+        slice_ = op.slices[op.retired % window]
+        if not is_finished(op, slice_):
             break
         op.retired += 1
         moved = True
-        if op.opened < call.slice_count:
-            open_slice(op, part, op.opened)
+        if op.opened < schedule.slice_count:
+            open_slice(op, slice_, op.opened)
             op.opened += 1
     return moved
 
 
 @compiled
-def _grant(op: Operation) -> bool:
-    """Tell senders of the slices that have opened, a few at a time, if no other message has."""
-    call, moved = op.call, False
-    batch = 1 if op.opened == call.slice_count else max(call.window // 4, 1)
-    for link in range(call.link_count):
-        due = call.links[link].receives != 0 and op.opened - op.grants[link].given >= batch
-        moved |= due and tell(op, link, Kind.NOTICE, 0, 0)
-    return moved
+def _is_complete(op: Operation) -> bool:
+    has_run = op.retired == op.schedule.slice_count
+    return has_run and (not op.schedule.bounce or empty_bounce_buffer(op))
 
 
 @compiled
 def _finish(op: Operation, before: Operation, state: int) -> None:
-    stream, engine = op.stream, op.stream.engine
-    remove(engine.active, before, op)
-    for index in range(op.retired, op.opened):
-        for link in range(op.call.link_count):
-            drop_all(op.slices[index % op.call.window].cursors[link].held)
+    world, sequence, schedule = op.world, op.sequence, op.schedule
+    remove(world.active, before, op)
+    for index in range(op.retired, op.opened):  # only a failed operation has open slices
+        for edge in range(schedule.edge_count):
+            drop_all(op.slices[index % schedule.flow.window].cursors[edge].buffered)
     free(op.slices.address)
-    if op.call.device or op.call.mirror:
-        end_on_device(op)
-    if op.call.role == Role.COLLECTIVE:
+    if schedule.gpu or schedule.bounce:
+        free_gpu_memory(op)
+    if schedule.role == Role.COLLECTIVE:
         _finish_collective(op)
     else:
         finish_message(op)
-    if op.call.timed:
-        before_it, stream.free_at = stream.free_at, now()
-        op.took = stream.free_at - max(op.began_at, before_it)
-    if engine.tracing_since:
+    if schedule.is_timed:
+        previous_finish, sequence.last_timed_finish = sequence.last_timed_finish, now()
+        op.duration = sequence.last_timed_finish - max(op.began_at, previous_finish)
+    if world.tracing_since:
         _trace(op)
     is_async = op.is_async
-    # A blocking caller may free it from here on. Python keeps any other until it is in `completed`.
+    # A blocking caller may free the operation as soon as it sees this. Python keeps an asynchronous
+    # one alive until it has taken it from `completed`.
     op.state = state
     if is_async:
-        lock_briefly(engine.submitting)
-        append(engine.completed, op)
-        engine.submitting.held = False
-        raise_signal(engine.has_completed)
-    raise_signal(engine.finished)
+        spin_lock(world.engine.queue_lock)
+        append(world.completed, op)
+        unlock(world.engine.queue_lock)
+        raise_signal(world.has_completed)
+    world.engine.finished += 1
+    raise_signal(world.finished)
 
 
 @compiled
 def _finish_collective(op: Operation) -> None:
-    stream = op.stream
-    stream.claimed -= op.call.claim
-    oldest = stream.waiting.first.number if stream.waiting.first else stream.accepted
-    other = stream.engine.active.first
+    sequence = op.sequence
+    sequence.memory_in_flight -= op.schedule.flow.memory_bound
+    oldest = sequence.waiting.first.number if sequence.waiting.first else sequence.accepted
+    other = op.world.active.first
     while other:
-        if other.stream.id == stream.id:
+        if other.sequence.id == sequence.id:
             oldest = min(oldest, other.number)
         other = other.next
-    stream.oldest = oldest
-    _start_waiting(stream)
+    sequence.oldest = oldest
+    _start_waiting(sequence)
 
 
 @compiled
 def _trace(op: Operation) -> None:
-    engine = op.stream.engine
-    span, signature = engine.spans[engine.span_count % SPANS], op.call.signature
-    span.stream, span.number = op.stream.id, op.number
+    world = op.world
+    span, signature = world.spans[world.span_count % SPANS], op.schedule.signature
+    span.sequence, span.number = op.sequence.id, op.number
     span.signature.fingerprint, span.signature.nbytes = signature.fingerprint, signature.nbytes
-    span.called_at, span.finished_at = op.called_at or engine.tracing_since, now()
-    engine.span_count += 1
+    span.called_at, span.finished_at = op.called_at or world.tracing_since, now()
+    world.span_count += 1

@@ -1,11 +1,11 @@
-"""Singly linked queues of operations or of held messages."""
+"""Singly linked queues of operations or of buffered messages."""
 
 from typing import Any
 
-from bpcm.engine.layout import Header, Held, HeldQueue
-from bpcm_transport.lane import Loan, give_back, keep
+from bpcm.engine.faults import fail_out_of_memory
+from bpcm.engine.state import Buffered, BufferedQueue, WorldState
+from bpcm_transport.lane import ReceiveDescriptor, retain, retained_bytes, unref
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import move_bytes
 from bpcm_transport.native.structs import null_like, size_of, view
 from bpcm_transport.native.system import free, malloc
 
@@ -32,26 +32,23 @@ def remove(queue: Any, before: Any, item: Any) -> None:
 
 
 @compiled
-def hold(queue: HeldQueue, header: Header, payload: int, nbytes: int, loan: Loan) -> bool:
-    """False if there is no memory."""
-    held = view(Held, malloc(size_of(Held) + (0 if loan else nbytes)))
-    if not held:
-        return False
-    held.nbytes, held.loan = nbytes, loan
-    held.payload = keep(held.address + size_of(Held), payload, nbytes, loan)
-    move_bytes(held.header.address, header.address, size_of(Header))
-    append(queue, held)
-    return True
+def buffer_message(world: WorldState, queue: BufferedQueue, message: ReceiveDescriptor) -> None:
+    buffered = view(Buffered, malloc(size_of(Buffered) + retained_bytes(message)))
+    if buffered:
+        retain(buffered.message, message, buffered.address + size_of(Buffered))
+        append(queue, buffered)
+    else:
+        fail_out_of_memory(world)
 
 
 @compiled
-def drop(queue: HeldQueue, before: Held, held: Held) -> None:
-    remove(queue, before, held)
-    give_back(held.loan)
-    free(held.address)
+def drop(queue: BufferedQueue, before: Buffered, buffered: Buffered) -> None:
+    remove(queue, before, buffered)
+    unref(buffered.message.ref)
+    free(buffered.address)
 
 
 @compiled
-def drop_all(queue: HeldQueue) -> None:
+def drop_all(queue: BufferedQueue) -> None:
     while queue.first:
-        drop(queue, view(Held, 0), queue.first)
+        drop(queue, view(Buffered, 0), queue.first)

@@ -1,198 +1,163 @@
-"""The engine as Python sees it: owns its state and threads, and submits operations."""
+"""Submits a world's operations to the engine, and settles their handles when they finish."""
 
 import ctypes
-import functools
-import os
 import threading
-import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
-from bpcm.engine import driver, inbox, operations
-from bpcm.engine.doorway import doorway
-from bpcm.engine.driver import NO_MEMORY, Request
-from bpcm.engine.layout import Call, Cause, Engine, Manner, Operation, Peer, State, Stream
-from bpcm.engine.streams import Streams
-from bpcm.engine.work import EngineWork, Explain, Timing, Work, timing_of
+from bpcm.engine import driver
+from bpcm.engine.driver import NO_MEMORY, Entry
+from bpcm.engine.fastcall import fast_calls
+from bpcm.engine.handle import WorldHandle
+from bpcm.engine.schedule import Schedule
+from bpcm.engine.sequences import SequenceHandle
+from bpcm.engine.state import CallMode, Operation, State
+from bpcm.engine.work import EngineWork, Timing, Work, timing_of
 from bpcm.errors import BpcmError
-from bpcm_transport.lane import Lane, Transport
-from bpcm_transport.native.jit import callback, entry_point
+from bpcm_transport.native.jit import entry_point
 from bpcm_transport.native.primitives import WORD
 
-_RUN, _WAIT, _PROGRESS = map(int, Request)
+_RUN, _WAIT = int(Entry.RUN), int(Entry.WAIT)
 # Each asynchronous call uses these, and the struct's own accessors would take a third of its time.
 _OperationWords = ctypes.c_int64 * (Operation.SIZE // WORD)
-_NEXT, _MANNERS, _IS_ASYNC, _TRANSFER = (
-    Operation.FIELDS[name].offset // WORD for name in ("next", "manners", "is_async", "transfer")
+_NEXT, _CALL_MODES, _IS_ASYNC, _TRANSFER = (
+    Operation.FIELDS[name].offset // WORD for name in ("next", "call_modes", "is_async", "transfer")
 )
-#: The progress thread shares cores with the trainer, so it spins less than a caller that waits.
-BACKGROUND_SPIN_SECONDS = 20e-6
+
+
+class Supervisor(Protocol):
+    """What a runner needs of `bpcm.world.failure.Failure`."""
+
+    def error(self, will_be_raised: bool, /) -> BaseException: ...
+    def interrupted(self) -> None: ...
+    def spawn(self, name: str, body: Callable[[], object]) -> threading.Thread: ...
 
 
 class Runner:
-    def __init__(
-        self,
-        spin: float,
-        error: Explain,
-        interrupted: Callable[[], None],
-        spawn: Callable[[str, Callable[[], object]], threading.Thread],
-    ) -> None:
-        """`error` explains a failure; `interrupted` must `halt` the engine; `spawn` starts a
-        supervised thread."""
-        self._serve, self.likeness = doorway()
-        self._start = entry_point(driver.start, False)
-        self._forget, self._close_peer = entry_point(driver.forget), entry_point(driver.close_peer)
+    def __init__(self, handle: WorldHandle, supervisor: Supervisor) -> None:
+        self._handle, self._world, self._in_flight = handle, handle.state.address, handle.in_flight
+        self._supervisor, self.error = supervisor, supervisor.error
+        self._serve = fast_calls().serve
+        self._start, self._free = (
+            entry_point(driver.start, False),
+            entry_point(driver.free_operation),
+        )
         self._take_completed = entry_point(driver.take_completed, False)
         self._wait_for_completed = entry_point(driver.wait_for_completed)
-        self._deliver = callback(driver.deliver)
-        self.error, self._interrupted, self._spawn = error, interrupted, spawn
-        self.state = Engine.new(
-            advance=callback(operations.advance_all),
-            use_message=callback(inbox.use_message),
-            doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
-            alarm=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
-            spin=int(spin * 1e9),
-        )
-        self.allow_spinning(False)
-        self.peers: dict[int, Peer] = {}
-        self.streams = Streams(self.state)
-        #: Asynchronous operations by address, oldest first. The engine holds only addresses, so
-        #: this keeps each alive until the engine has handed it back.
-        self.in_flight: dict[int, EngineWork] = {}
-        #: In a forked child, why its operations will never finish.
-        self.disowned = ""
-        self.settling: Any = threading.RLock()
+        self.settle_lock: Any = threading.RLock()
         self._completed: deque[int] = deque()
-        #: Those that the settling thread looks after.
+        #: The handles that the completion thread must settle, as nobody may be waiting for them.
         self._watched: dict[EngineWork, None] = {}
-        #: Not an Event, whose lock can stay held if Ctrl-C comes while it is being set.
-        self._settler_wanted: SimpleQueue[None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        #: The arrays and call of an interrupted operation, in case halting is interrupted too.
+        #: Wakes that thread. An Event would not do: its lock can stay held after a Ctrl-C.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        #: The arrays and schedule of an interrupted operation, in case halting is interrupted too.
         self._abandoned: list[object] = []
+        self._disowned_because = ""
 
-    def begin(self, transports: list[Transport], local_ranks: int) -> None:
-        self._transports: list[Transport] = []
-        for transport in transports:
-            self.add_transport(transport)
-        # Beside a poll of the network, yielding costs nothing, and other jobs may share the cores.
-        is_crowded = local_ranks > len(os.sched_getaffinity(0))
-        self.state.yields = is_crowded or any(each.descriptor >= 0 for each in transports)
-        progress = functools.partial(self._serve, _PROGRESS, self.state.address, 0, 0, 0, 0, 0)
-        for name, body in (("progress", progress), ("settle", self._settle)):
-            self._threads.append(self._spawn(name, body))
-
-    @property
-    def progress_thread(self) -> threading.Thread:
-        return self._threads[0]
-
-    def allow_spinning(self, allowed: bool) -> None:
-        """Let the progress thread spin as long as a caller does."""
-        most = self.state.spin if allowed else int(BACKGROUND_SPIN_SECONDS * 1e9)
-        self.state.background_spin = min(self.state.spin, most)
-
-    def add_peer(self, lane: Lane) -> Peer:
-        peer = Peer.new(engine=self.state.address, rank=lane.peer, lane=lane)
-        lane.deliver, lane.receiver = self._deliver, peer.address
-        self.peers[lane.peer] = peer
-        return peer
-
-    def add_transport(self, transport: Transport) -> None:
-        self._transports.append(transport)
-        transport.next = self.state.transports
-        self.state.transports = transport
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Operations run during this block. At its end, the rest fail and are settled."""
+        thread = None
+        try:
+            with self._handle.attached():
+                thread = self._supervisor.spawn("completion", self._settle_watched)
+                yield
+        finally:
+            self._wakeups.put(None)
+            if thread and thread is not threading.current_thread():
+                thread.join()
+            self.reap()
 
     def run(
         self,
-        stream: Stream,
-        call: Call,
+        sequence: SequenceHandle,
+        schedule: Schedule,
         input: Any,
         output: Any,
-        after: int,
+        event: int,
         keep: object,
         tag: int,
     ) -> Timing | None:
-        """`input` and `output` are addresses, or what `likeness` has accepted."""
+        """Run a blocking operation. `keep` is kept alive for as long as the engine may use it.
+
+        `input` and `output` are addresses, or arrays for which there is a cache key.
+        """
         try:
-            op = self._serve(_RUN, stream.address, call.address, input, output, after, tag)
+            op = self._serve(_RUN, sequence.address, schedule.address, input, output, event, tag)
             if not op:
                 return None
             operation = Operation(op)
             if op != NO_MEMORY and operation.state == State.PENDING:
                 # The watchdog may look at it from here on, so it is freed with its last holder.
                 memory = _OperationWords.from_address(op)
-                weakref.finalize(memory, self._forget, op).atexit = False
+                weakref.finalize(memory, self._free, op).atexit = False
                 keep, op = (keep, memory), 0
-                EngineWork(self, memory, stream, call, keep).settle()
+                EngineWork(self, memory, sequence, schedule, keep).settle()
         except BaseException:
-            self._abandon((stream, call, keep))
+            self._abandon((sequence, schedule, keep))
             raise
         if op == NO_MEMORY:
             raise self.error(True)
         state, timing = operation.state, timing_of(operation)
-        self._forget(op)
+        self._free(op)
         if state == State.FAILED:
             raise self.error(True)
         return timing
 
+    def start(
+        self,
+        sequence: SequenceHandle,
+        schedule: Schedule,
+        input: int,
+        output: int,
+        event: int,
+        keep: object,
+        tag: int,
+        mode: CallMode = CallMode.ASYNCHRONOUS,
+        transfer: int = 0,
+    ) -> EngineWork:
+        """Start an operation. `transfer` is a message that a probe has set aside for it."""
+        memory = _OperationWords()
+        memory[_CALL_MODES], memory[_IS_ASYNC], memory[_TRANSFER] = mode, True, transfer
+        op = ctypes.addressof(memory)
+        work = self._in_flight[op] = EngineWork(self, memory, sequence, schedule, keep)
+        self._start(op, sequence.address, schedule.address, input, output, event, tag)
+        return work
+
     def wait_as_blocking(self, work: Work, keep: object) -> Any:
-        """For a blocking call that is made of asynchronous operations."""
+        """Wait on behalf of a blocking call that is made of asynchronous operations."""
         try:
             work.settle()
         except BaseException:
             self._abandon((work, keep))
             raise
-        self.tidy()
+        self.reap_unwatched()
         return work.wait()
 
-    def _abandon(self, keep: object) -> None:
-        """After Ctrl-C the caller gets its arrays back, so the engine must be done with them."""
-        self._abandoned.append(keep)
-        self._interrupted()
-
-    def start(
-        self,
-        stream: Stream,
-        call: Call,
-        input: int,
-        output: int,
-        after: int,
-        keep: object,
-        tag: int,
-        manner: Manner = Manner.ASYNCHRONOUS,
-        transfer: int = 0,
-    ) -> EngineWork:
-        """`transfer` is a message that a probe has set aside for this receive."""
-        memory = _OperationWords()
-        memory[_MANNERS], memory[_IS_ASYNC], memory[_TRANSFER] = manner, True, transfer
-        op = ctypes.addressof(memory)
-        work = self.in_flight[op] = EngineWork(self, memory, stream, call, keep)
-        self._start(op, stream.address, call.address, input, output, after, tag)
-        return work
-
     def wait_a_while(self, op: int, seconds: float) -> None:
-        if self.disowned:
-            raise BpcmError(self.disowned)
+        if self._disowned_because:
+            raise BpcmError(self._disowned_because)
         self._serve(_WAIT, op, int(seconds * 1e9), 0, 0, 0, 0)
 
     def watch(self, work: EngineWork) -> None:
-        """Have the settling thread settle it."""
+        """Have the completion thread settle this handle."""
         if work not in self._watched:
             self._watched[work] = None
             work.when_settled(lambda _: self._watched.pop(work, None))
-        self._settler_wanted.put(None)
+        self._wakeups.put(None)
 
-    def tidy(self) -> None:
-        """Reap, unless the settling thread is doing so: a new call should run no old callbacks."""
+    def reap_unwatched(self) -> None:
+        """Reap, unless the completion thread is at work. A new call should run no old callbacks."""
         if not self._watched:
             self.reap()
 
     def reap(self) -> None:
         """Settle the asynchronous operations that have finished, and let go of them."""
-        op = self._take_completed(self.state.address)
+        op = self._take_completed(self._world)
         while op:
             self._completed.append(op)
             op = _OperationWords.from_address(op)[_NEXT]
@@ -201,49 +166,23 @@ class Runner:
                 op = self._completed.popleft()
             except IndexError:  # another thread has taken it
                 return
-            self.in_flight.pop(op).done()
+            self._in_flight.pop(op).done()
 
-    def halt(self) -> None:
-        """Fail every operation, now and later. It returns once none can touch its arrays."""
-        self.state.failure.cause = self.state.failure.cause or Cause.TOLD
-        while self._threads and (
-            not self.state.aborted
-            or any(s.oldest < s.submitted for s in self.streams.live().values())
-        ):
-            self.wake()
-            time.sleep(0.001)
+    def disown(self, reason: str) -> None:
+        """In a forked child no thread would finish an operation, so waits must raise."""
+        self._disowned_because = reason
 
-    def end(self) -> None:
-        """Afterwards the transports may be closed."""
-        self.halt()
-        self.state.stopping = True
-        self._settler_wanted.put(None)
-        self.wake()
-        while self._threads:
-            thread = self._threads.pop()
-            if thread is not threading.current_thread():
-                thread.join()
-        self.reap()
-        for peer in list(self.peers.values()):
-            self._close_peer(peer.address)
+    def _abandon(self, keep: object) -> None:
+        """After Ctrl-C the caller gets its arrays back, so the engine must be done with them."""
+        self._abandoned.append(keep)
+        self._supervisor.interrupted()
 
-    def close(self) -> None:
-        descriptors = self.state.doorbell, self.state.alarm
-        self.state.doorbell = self.state.alarm = -1
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-    def wake(self) -> None:
-        os.eventfd_write(self.state.doorbell, 1)
-        os.eventfd_write(self.state.alarm, 1)
-
-    def _settle(self) -> None:
-        """Settles work that nobody may be waiting for, so that its callbacks run."""
-        seen = 0
-        while not self.state.stopping:
-            self._settler_wanted.get()
-            while self._watched and not self.state.stopping:
-                while not self._settler_wanted.empty():
-                    self._settler_wanted.get()
-                seen = self._wait_for_completed(self.state.address, seen)
+    def _settle_watched(self) -> None:
+        state, seen = self._handle.state, 0
+        while not state.is_closing:
+            self._wakeups.get()
+            while self._watched and not state.is_closing:
+                while not self._wakeups.empty():
+                    self._wakeups.get()
+                seen = self._wait_for_completed(self._world, seen)
                 self.reap()

@@ -1,287 +1,277 @@
-"""Runs the steps of one slice, as their dependencies, the peers and the lanes allow."""
+"""Runs the steps of one slice, as far as their dependencies, the peers and the lanes allow.
 
-from bpcm.engine.coding import has_room, on_the_wire, round_if_finished
-from bpcm.engine.layout import (
-    NONE,
+**Write-back** saves a pass over memory between ranks of one node. Many plans send a chunk to a peer
+and later receive its sum from that peer, into the same place. Such a chunk goes as a
+WRITE_BACK_OFFER, whose `value` holds that receive's position in its upper half. If the payload is
+the sender's own array in shared memory, the receiver writes the sum straight into it, while the sum
+is in the cache. Its reply is then a WRITTEN_BACK message with no payload. Otherwise both messages
+are ordinary data, so ranks need not agree on where their arrays are.
+"""
+
+from bpcm.engine.codec import has_command_room, round_if_complete, wire_bytes
+from bpcm.engine.device import SlabRange
+from bpcm.engine.faults import fail_mismatch, fail_out_of_memory
+from bpcm.engine.flow import is_cts_exchanged, needs_credit
+from bpcm.engine.queues import drop
+from bpcm.engine.schedule import NONE, Step
+from bpcm.engine.sending import is_released, send_header, send_next
+from bpcm.engine.state import (
+    NOT_RUN,
     WRITTEN_BACK,
-    Cause,
+    Buffered,
+    ClearToSend,
     Cursor,
-    Grants,
     Header,
-    Held,
     Kind,
     Operation,
-    SlabRange,
+    Peer,
     Slice,
-    Step,
 )
-from bpcm.engine.queues import drop
-from bpcm.engine.staging import has_run, send_staged, stage_is_free
 from bpcm.engine.steps import (
     address_of,
     compute,
-    fail,
+    contributions_in,
+    copy_non_temporal,
+    has_run,
     is_ready,
     length_of,
-    mark,
-    may_send,
-    post,
-    stream_bytes,
-    tell,
-    weight_of,
+    mark_run,
 )
-from bpcm_transport.lane import FULL, GRAIN, Loan
+from bpcm_transport.lane import GRAIN, ReceiveDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, move_bytes, zero_bytes
 from bpcm_transport.native.structs import items, size_of, view, words
 from bpcm_transport.native.system import malloc
 
-#: Small enough for its sum to be still in the cache when that is copied.
+#: A block's sum must still be in the cache when it is copied back.
 WRITE_BACK_BLOCK = 32 * 1024
 
 
 @compiled
 def open_operation(op: Operation) -> None:
-    """Give it its memory, and open its first slices. Without memory the engine fails."""
-    call = op.call
-    cursors, marks = call.link_count * size_of(Cursor), call.step_count * WORD
-    grants, slices = call.link_count * size_of(Grants), call.window * size_of(Slice)
-    scratch = GRAIN + (0 if call.device else call.scratch_bytes)
-    memory = malloc(slices + grants + marks + call.window * (cursors + marks + scratch))
+    """Allocate the operation's memory, and open its first window of slices."""
+    schedule, window = op.schedule, op.schedule.flow.window
+    cursors, per_step = schedule.edge_count * size_of(Cursor), schedule.step_count * WORD
+    cts, slices = schedule.edge_count * size_of(ClearToSend), window * size_of(Slice)
+    scratch = GRAIN + (0 if schedule.gpu else schedule.scratch_bytes)  # with room to align it
+    memory = malloc(slices + cts + per_step + window * (cursors + per_step + scratch))
     if not memory:
-        fail(op.stream.engine, Cause.MEMORY, NONE, view(Header, 0))
+        fail_out_of_memory(op.world)
         return
-    op.slices, op.grants = items(Slice, memory), items(Grants, memory + slices)
-    op.weights = words(memory + slices + grants)
-    zero_bytes(op.grants.address, grants)
-    memory += slices + grants + marks
-    for index in range(call.window):
-        part = op.slices[index]
-        part.cursors, part.marks = items(Cursor, memory), words(memory + cursors)
-        memory += cursors + marks
-        part.scratch = memory + -memory % GRAIN
+    op.slices, op.cts = items(Slice, memory), items(ClearToSend, memory + slices)
+    op.contributions = words(memory + slices + cts)
+    zero_bytes(op.cts.address, cts)
+    memory += slices + cts + per_step
+    for index in range(window):
+        slice_ = op.slices[index]
+        slice_.cursors, slice_.tickets = items(Cursor, memory), words(memory + cursors)
+        memory += cursors + per_step
+        slice_.scratch = memory + -memory % GRAIN
         memory += scratch
-        open_slice(op, part, index)
-    op.opened, op.retired = call.window, 0
+        open_slice(op, slice_, index)
+    op.opened, op.retired = window, 0
 
 
 @compiled
-def open_slice(op: Operation, part: Slice, index: int) -> None:
-    call = op.call
-    part.input = op.input + op.input_shift + index * call.segment
-    part.output = op.output + op.output_shift + index * call.segment
-    part.index, part.steps_left, part.next_local = index, call.step_count, call.first_local
-    part.last_command = 0
-    zero_bytes(part.cursors.address, call.link_count * size_of(Cursor))
-    for i in range(call.link_count):
-        part.cursors[i].sending = call.links[i].first_send
-        part.cursors[i].receiving = call.links[i].first_receive
-    for i in range(call.step_count):
-        part.marks[i] = NONE
+def open_slice(op: Operation, slice_: Slice, index: int) -> None:
+    schedule = op.schedule
+    slice_.input = op.input + index * schedule.segment
+    slice_.output = op.output + index * schedule.segment
+    slice_.index, slice_.last_command = index, 0
+    slice_.steps_left, slice_.next_local = schedule.step_count, schedule.first_local
+    zero_bytes(slice_.cursors.address, schedule.edge_count * size_of(Cursor))
+    for edge in range(schedule.edge_count):
+        slice_.cursors[edge].sending = schedule.edges[edge].first_send
+        slice_.cursors[edge].receiving = schedule.edges[edge].first_receive
+    for step in range(schedule.step_count):
+        slice_.tickets[step] = NOT_RUN
 
 
 @compiled
-def advance_slice(op: Operation, part: Slice) -> bool:
-    """Whether anything moved."""
-    call, moved = op.call, False
-    for link in range(call.link_count):
-        queue = part.cursors[link].held
-        while queue.first:
-            held = queue.first
-            if not receive(op, part, link, held.header, held.payload, held.nbytes, held.loan):
-                break
-            drop(queue, view(Held, 0), held)
+def advance_slice(op: Operation, slice_: Slice) -> bool:
+    """Returns whether anything moved."""
+    moved = False
+    for edge in range(op.schedule.edge_count):
+        queue = slice_.cursors[edge].buffered
+        while queue.first and receive(op, slice_, edge, queue.first.message):
+            drop(queue, view(Buffered, 0), queue.first)
             moved = True
     # Sends go first, so that peers have something to do during the local steps.
-    moved |= _send_all(op, part)
-    first_local = part.next_local
-    while part.next_local != NONE and _run_local(op, part):
+    moved |= _send_all(op, slice_)
+    first_local = slice_.next_local
+    while slice_.next_local != NONE and _run_local(op, slice_):
         moved = True
-    if part.next_local != first_local:
-        _send_all(op, part)
+    if slice_.next_local != first_local:
+        _send_all(op, slice_)
     return moved
 
 
 @compiled
-def _send_all(op: Operation, part: Slice) -> bool:
-    call, moved = op.call, False
-    for link in range(call.link_count):
-        cursor = part.cursors[link]
-        while cursor.sending != NONE and (
-            send_staged(op, part, link)
-            if call.device or call.links[link].coded
-            else _send(op, part, link)
-        ):
-            moved = True
-        due = cursor.receipt_due and has_run(call, cursor.using)
-        if due and tell(op, link, Kind.RECEIPT, part.index, cursor.receipt_due):
-            cursor.receipt_due, moved = 0, True
-    return moved
+def is_finished(op: Operation, slice_: Slice) -> bool:
+    has_computed = not slice_.steps_left and has_run(op.schedule, slice_.last_command)
+    return has_computed and unfinished_edge(op, slice_) == NONE
 
 
 @compiled
-def is_finished(op: Operation, part: Slice) -> bool:
-    idle = not part.steps_left and has_run(op.call, part.last_command)
-    return idle and blocking_link(op, part) == NONE
-
-
-@compiled
-def blocking_link(op: Operation, part: Slice) -> int:
-    """A link on which the slice is unfinished, or NONE."""
+def unfinished_edge(op: Operation, slice_: Slice) -> int:
+    """An edge on which the slice still waits, or NONE. One that lacks data is named first."""
     waiting = NONE
-    for link in range(op.call.link_count):
-        cursor = part.cursors[link]
-        if cursor.receiving != NONE and not cursor.held.first:
-            return link
-        sent = cursor.sending == NONE and stage_is_free(op.call.links[link], cursor)
-        if not sent or cursor.receipt_due or not _is_granted(op, part, link):
-            waiting = link
+    for index in range(op.schedule.edge_count):
+        edge, cursor = op.schedule.edges[index], slice_.cursors[index]
+        if cursor.receiving != NONE and not cursor.buffered.first:
+            return index
+        is_sent = cursor.sending == NONE and is_released(edge, cursor, edge.send_count)
+        if not is_sent or cursor.credit_due or not is_cts_exchanged(op, slice_, index):
+            waiting = index
     return waiting
 
 
 @compiled
-def _is_granted(op: Operation, part: Slice, link: int) -> bool:
-    """A head start spares neither end the grant, or a sender could run ahead without bound."""
-    ends, grants = op.call.links[link], op.grants[link]
-    received = ends.first_send == NONE or part.index < grants.received
-    return op.call.eager != 0 or (received and (not ends.receives or part.index < grants.given))
+def destination(op: Operation, slice_: Slice, edge: int, nbytes: int) -> int:
+    """Where the edge's next payload belongs, if its step is a ready, plain copy. Otherwise 0."""
+    schedule, cursor = op.schedule, slice_.cursors[edge]
+    if cursor.receiving == NONE or cursor.buffered.first or schedule.gpu or schedule.codec:
+        return 0
+    step, done = schedule.steps[cursor.receiving], cursor.received_bytes
+    fits = step.left.buffer == NONE and done + nbytes <= length_of(op, slice_, step)
+    return address_of(slice_, step.out) + done if fits and is_ready(op, slice_, step) else 0
 
 
 @compiled
-def receive(
-    op: Operation, part: Slice, link: int, header: Header, payload: int, nbytes: int, loan: Loan
-) -> bool:
-    """Use a message for the link's next receive, if that step is ready."""
-    call, cursor, peer = op.call, part.cursors[link], op.call.links[link].peer
-    index, done = cursor.receiving, cursor.received_bytes
-    on_device = bool(loan) and loan.on_device != 0
-    if header.kind == Kind.IN_SLAB:
-        place = view(SlabRange, payload)
-        payload, nbytes, on_device = peer.slab + place.offset, place.nbytes, True
-    if header.kind == Kind.RETURNED and index != NONE:
-        payload = address_of(part, call.steps[index].out)
-        nbytes = length_of(op, part, call.steps[index])
-    step = call.steps[index]
-    length = 0 if index == NONE else on_the_wire(call, call.links[link], length_of(op, part, step))
-    if index == NONE or done + nbytes > length:
-        fail(op.stream.engine, Cause.MISMATCH, peer.rank, header)
+def receive(op: Operation, slice_: Slice, edge_index: int, message: ReceiveDescriptor) -> bool:
+    """Use a message for the edge's current receive. Returns False if that step must wait."""
+    schedule, cursor, header = op.schedule, slice_.cursors[edge_index], view(Header, message.header)
+    edge, index, done = schedule.edges[edge_index], cursor.receiving, cursor.received_bytes
+    if index == NONE:
+        fail_mismatch(op.world, message)
         return True
-    if (not done and not is_ready(op, part, step)) or not has_room(call):
+    step, payload, nbytes, origin = schedule.steps[index], message.payload, message.nbytes, message
+    length = wire_bytes(schedule, edge, length_of(op, slice_, step))
+    if header.kind == Kind.IN_SLAB:
+        place, peer = view(SlabRange, payload), view(Peer, op.world.peers[edge.rank])
+        payload, nbytes, origin = peer.slab + place.offset, place.nbytes, view(ReceiveDescriptor, 0)
+    elif header.kind == Kind.WRITTEN_BACK:
+        payload, nbytes = address_of(slice_, step.out), length
+    if done + nbytes > length:
+        fail_mismatch(op.world, message)
+        return True
+    if (not done and not is_ready(op, slice_, step)) or not has_command_room(schedule):
         return False
-    if call.device and nbytes:
-        call.device.from_host = 0 if on_device else nbytes
-        call.device.loan = loan if on_device else view(Loan, 0)
-    weight = header.value & 0xFFFFFFFF
-    if _can_write_back(op, step, header, payload):
-        _write_back(op, part, index, payload, nbytes, weight)
-    elif call.links[link].coded:
-        if not _combine_coded(op, part, index, done, payload, nbytes, weight):
+
+    theirs = header.value & 0xFFFFFFFF
+    if message.is_senders_array and _accepts_offer(op, step, header):
+        _write_back(op, slice_, index, payload, nbytes, theirs)
+    elif edge.is_coded:
+        if not _decode_and_combine(
+            op, slice_, index, done, payload, nbytes, theirs, origin.address
+        ):
             return False
-    elif not _combine(op, part, index, done, payload, nbytes, weight):
+    elif not _combine(op, slice_, index, done, payload, nbytes, theirs, origin.address):
         return False
+
     cursor.received_bytes += nbytes
     if cursor.received_bytes == length:
-        round_if_finished(op, part, index)
+        round_if_complete(op, slice_, index)
         cursor.receiving, cursor.received_bytes = step.next, 0
-        mark(part, index, 0)
+        mark_run(slice_, index, 0)
         if header.kind == Kind.IN_SLAB:
-            cursor.receipt_due, cursor.using = step.ordinal + 1, part.last_command
-        elif not call.eager and step.ordinal + call.credit < call.links[link].receives:
-            cursor.receipt_due = step.ordinal + 1
+            cursor.credit_due, cursor.reading_command = step.position + 1, slice_.last_command
+        elif needs_credit(op, step):
+            cursor.credit_due = step.position + 1
     return True
 
 
 @compiled
-def _can_write_back(op: Operation, step: Step, header: Header, payload: int) -> bool:
-    """Whether the sum can go straight into the local peer's array, while that is in the cache."""
-    if header.kind != Kind.RETURNABLE or step.answer == NONE:
-        return False
-    lane = op.call.links[step.link].peer.lane
-    in_their_array = 0 <= payload - lane.their_arena < lane.their_arena_bytes
-    return in_their_array and op.call.steps[step.answer].ordinal == header.value >> 32
+def _send_all(op: Operation, slice_: Slice) -> bool:
+    moved = False
+    for edge in range(op.schedule.edge_count):
+        cursor = slice_.cursors[edge]
+        while cursor.sending != NONE and send_next(op, slice_, edge):
+            moved = True
+        is_due = cursor.credit_due and has_run(op.schedule, cursor.reading_command)
+        if is_due and send_header(op, edge, Kind.CREDIT, slice_.index, cursor.credit_due):
+            cursor.credit_due, moved = 0, True
+    return moved
+
+
+@compiled
+def _accepts_offer(op: Operation, step: Step, header: Header) -> bool:
+    """Whether this step's sum is just what the sender expects to receive into the offered place."""
+    is_offer = header.kind == Kind.WRITE_BACK_OFFER and step.reply != NONE
+    return is_offer and op.schedule.steps[step.reply].position == header.value >> 32
 
 
 @compiled
 def _write_back(
-    op: Operation, part: Slice, index: int, payload: int, nbytes: int, weight: int
+    op: Operation, slice_: Slice, index: int, payload: int, nbytes: int, theirs: int
 ) -> None:
-    step = op.call.steps[index]
+    step = op.schedule.steps[index]
     for start in range(0, nbytes, WRITE_BACK_BLOCK):
         length = min(nbytes - start, WRITE_BACK_BLOCK)
-        _combine(op, part, index, start, payload + start, length, weight)
-        move_bytes(payload + start, address_of(part, step.out) + start, length)
-    part.marks[step.answer] = WRITTEN_BACK
+        _combine(op, slice_, index, start, payload + start, length, theirs, 0)
+        move_bytes(payload + start, address_of(slice_, step.out) + start, length)
+    slice_.tickets[step.reply] = WRITTEN_BACK
 
 
 @compiled
-def _run_local(op: Operation, part: Slice) -> bool:
-    index = part.next_local
-    step = op.call.steps[index]
-    if not (is_ready(op, part, step) and has_room(op.call)):
+def _run_local(op: Operation, slice_: Slice) -> bool:
+    index = slice_.next_local
+    step = op.schedule.steps[index]
+    if not (is_ready(op, slice_, step) and has_command_room(op.schedule)):
         return False
-    right, weight = address_of(part, step.right), weight_of(op, step.right)
-    if not _combine(op, part, index, 0, right, length_of(op, part, step), weight):
+    right, theirs = address_of(slice_, step.right), contributions_in(op, step.right)
+    if not _combine(op, slice_, index, 0, right, length_of(op, slice_, step), theirs, 0):
         return False
-    round_if_finished(op, part, index)
-    part.next_local = step.next
-    mark(part, index, 0)
+    round_if_complete(op, slice_, index)
+    slice_.next_local = step.next
+    mark_run(slice_, index, 0)
     return True
 
 
 @compiled
 def _combine(
-    op: Operation, part: Slice, index: int, offset: int, right: int, nbytes: int, weight: int
+    op: Operation,
+    slice_: Slice,
+    index: int,
+    offset: int,
+    right: int,
+    nbytes: int,
+    theirs: int,
+    message: int,
 ) -> bool:
-    call, step = op.call, op.call.steps[index]
-    out, kernel, left, ours = address_of(part, step.out) + offset, 0, 0, 0
+    """Run `nbytes` of a step from `offset` on. The last two arguments are as for `compute`."""
+    schedule, step = op.schedule, op.schedule.steps[index]
+    out, kernel, left, ours = address_of(slice_, step.out) + offset, 0, 0, 0
     if step.left.buffer != NONE:
-        kernel, left = call.kernel, address_of(part, step.left) + offset
-        ours = weight_of(op, step.left)
-    op.weights[index] = ours + weight
+        kernel, left = schedule.kernel, address_of(slice_, step.left) + offset
+        ours = contributions_in(op, step.left)
+    op.contributions[index] = ours + theirs
     if not nbytes or (not kernel and out == right):
         return True
-    if step.streams:
-        stream_bytes(out, right, nbytes)
+    if step.is_non_temporal:
+        copy_non_temporal(out, right, nbytes)
         return True
-    return compute(call, part, kernel, out, left, right, nbytes, ours, weight)
+    return compute(schedule, slice_, kernel, out, left, right, nbytes, ours, theirs, message)
 
 
 @compiled
-def _combine_coded(
-    op: Operation, part: Slice, index: int, done: int, payload: int, nbytes: int, weight: int
+def _decode_and_combine(
+    op: Operation,
+    slice_: Slice,
+    index: int,
+    done: int,
+    payload: int,
+    nbytes: int,
+    theirs: int,
+    message: int,
 ) -> bool:
-    call, step = op.call, op.call.steps[index]
-    offset = done // GRAIN * call.coding.plain_bytes
-    nbytes = min(nbytes // GRAIN * call.coding.plain_bytes, length_of(op, part, step) - offset)
-    decoded = address_of(part, call.coding.decoded)
+    """`done` and `nbytes` count encoded bytes."""
+    schedule, codec, step = op.schedule, op.schedule.codec, op.schedule.steps[index]
+    offset = done // GRAIN * codec.plain_bytes
+    nbytes = min(nbytes // GRAIN * codec.plain_bytes, length_of(op, slice_, step) - offset)
+    decoded = address_of(slice_, codec.decoded)
     if step.left.buffer == NONE:
-        decoded = address_of(part, step.out) + offset
-    if not compute(call, part, call.coding.decode, decoded, 0, payload, nbytes, 0, 0):
+        decoded = address_of(slice_, step.out) + offset
+    if not compute(schedule, slice_, codec.decode, decoded, 0, payload, nbytes, 0, 0, message):
         return False
-    return _combine(op, part, index, offset, decoded, nbytes, weight)
-
-
-@compiled
-def _send(op: Operation, part: Slice, link: int) -> bool:
-    call, cursor = op.call, part.cursors[link]
-    index, done = cursor.sending, cursor.sent_bytes
-    step = call.steps[index]
-    if not done and not (may_send(op, part, link, step) and is_ready(op, part, step)):
-        return False
-    left = length_of(op, part, step) - done
-    payload, weight = address_of(part, step.right) + done, weight_of(op, step.right)
-    kind = Kind.DATA
-    if part.marks[index] == WRITTEN_BACK:
-        kind, left = Kind.RETURNED, 0
-    elif step.answer != NONE:
-        kind, weight = Kind.RETURNABLE, weight | call.steps[step.answer].ordinal << 32
-    taken = post(op, link, kind, part.index, weight, payload, left, False)
-    if taken == FULL:
-        return False
-    ticket = call.links[link].peer.lane.ticket
-    cursor.ticket = max(cursor.ticket, ticket)
-    cursor.sent_bytes += taken
-    if taken == left:
-        cursor.sending, cursor.sent_bytes = step.next, 0
-        mark(part, index, cursor.ticket if done else ticket)
-    return True
+    return _combine(op, slice_, index, offset, decoded, nbytes, theirs, 0)

@@ -1,73 +1,71 @@
-"""What host and device slices share: a step's readiness and operands, and messages to peers."""
+"""What all kinds of step share: their dependencies, their operands, and copying or reducing."""
 
-from bpcm.engine.layout import (
-    GRANT_SHIFT,
-    NONE,
-    ROLE_SHIFT,
-    Call,
-    Cause,
-    Engine,
-    Header,
-    Operand,
-    Operation,
-    Slice,
-    Step,
-)
-from bpcm_transport.lane import FULL, Loan
+from bpcm.engine.schedule import NONE, Operand, Schedule, Step
+from bpcm.engine.state import Operation, Slice
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import (
     CACHE_LINE,
-    compare_and_swap,
+    copy_line_non_temporal,
     fence,
     invoke,
     move_bytes,
-    stack_words,
-    stream_line,
 )
-from bpcm_transport.native.structs import size_of, view, words
-from bpcm_transport.native.system import free
-
-_RESERVE = Engine.FIELDS["reserve"].offset
+from bpcm_transport.native.structs import words
 
 
 @compiled
-def is_ready(op: Operation, part: Slice, step: Step) -> bool:
-    call = op.call
-    for need in range(step.first_need, step.end_need):
-        index = call.needs[need]
-        ticket = part.marks[index]
+def is_ready(op: Operation, slice_: Slice, step: Step) -> bool:
+    """Whether the steps that it depends on have run, and no lane still reads what they sent."""
+    schedule = op.schedule
+    for dependency in range(step.first_dependency, step.end_dependency):
+        index = schedule.dependencies[dependency]
+        ticket = slice_.tickets[index]
         if ticket < 0:
             return False
-        if ticket and call.links[call.steps[index].link].peer.lane.released < ticket:
+        if ticket and schedule.edges[schedule.steps[index].edge].lane.released < ticket:
             return False
-    return not op.after
+    return not op.event
 
 
 @compiled
-def mark(part: Slice, index: int, ticket: int) -> None:
-    part.marks[index] = ticket
-    part.steps_left -= 1
+def mark_run(slice_: Slice, step: int, ticket: int) -> None:
+    slice_.tickets[step] = ticket
+    slice_.steps_left -= 1
 
 
 @compiled
-def length_of(op: Operation, part: Slice, step: Step) -> int:
-    return max(min(step.nbytes - part.index * op.call.segment, op.call.segment), 0)
+def length_of(op: Operation, slice_: Slice, step: Step) -> int:
+    """How many of the step's bytes belong to this slice."""
+    return max(min(step.nbytes - slice_.index * op.schedule.segment, op.schedule.segment), 0)
 
 
 @compiled
-def address_of(part: Slice, operand: Operand) -> int:
-    return words(part.address)[operand.buffer] + operand.offset
+def address_of(slice_: Slice, operand: Operand) -> int:
+    return words(slice_.address)[operand.buffer] + operand.offset
 
 
 @compiled
-def weight_of(op: Operation, operand: Operand) -> int:
-    return 1 if operand.writer == NONE else op.weights[operand.writer]
+def contributions_in(op: Operation, operand: Operand) -> int:
+    return 1 if operand.writer == NONE else op.contributions[operand.writer]
+
+
+@compiled
+def edge_to(schedule: Schedule, rank: int) -> int:
+    """The index of the schedule's edge to this rank, or NONE."""
+    low, high = 0, schedule.edge_count
+    while low < high:
+        middle = (low + high) // 2
+        if schedule.edges[middle].rank < rank:
+            low = middle + 1
+        else:
+            high = middle
+    return low if low < schedule.edge_count and schedule.edges[low].rank == rank else NONE
 
 
 @compiled
 def compute(
-    call: Call,
-    part: Slice,
+    schedule: Schedule,
+    slice_: Slice,
     kernel: int,
     out: int,
     left: int,
@@ -75,102 +73,51 @@ def compute(
     nbytes: int,
     ours: int,
     theirs: int,
+    message: int,
 ) -> bool:
-    """With no kernel it copies. A device only queues it, if it has room, ahead of later steps."""
-    if call.device:
-        device, n = call.device, call.ranks
-        ticket = invoke(
-            device.command, device.address, kernel, out, left, right, nbytes, ours, theirs, n
+    """Run a kernel, or copy `right` to `out` if there is none.
+
+    `ours` and `theirs` count the contributions in `left` and `right`. `message` is the address of
+    the ReceiveDescriptor whose payload `right` is, or 0. A GPU only queues the work, and this
+    returns False if its queue is full.
+    """
+    ranks = schedule.ranks
+    if schedule.gpu:
+        issue, device = schedule.gpu.device.command, schedule.gpu.device.address
+        command = invoke(
+            issue, device, kernel, out, left, right, nbytes, ours, theirs, ranks, message
         )
-        device.from_host, device.loan = 0, view(Loan, 0)
-        part.last_command = max(part.last_command, ticket)
-        return ticket != 0
-    if kernel:
-        invoke(kernel, out, left, right, nbytes, ours, theirs, call.ranks)
+        slice_.last_command = max(slice_.last_command, command)
+        return command != 0
+    if kernel:  # one of `bpcm.kernels`
+        invoke(kernel, out, left, right, nbytes, ours, theirs, ranks)
     else:
         move_bytes(out, right, nbytes)
     return True
 
 
 @compiled
-def stream_bytes(to: int, source: int, nbytes: int) -> None:
-    """A copy that neither reads its target from memory nor pushes anything out of the cache."""
+def has_run(schedule: Schedule, command: int) -> bool:
+    """Whether the GPU has run this command. On the host the command is always 0."""
+    return not command or schedule.gpu.device.completed >= command
+
+
+@compiled
+def copy_non_temporal(to: int, source: int, nbytes: int) -> None:
+    """A copy that neither reads its target from memory nor evicts anything from the cache."""
     first = min(-to % CACHE_LINE, nbytes)
     end = nbytes - (nbytes - first) % CACHE_LINE
     move_bytes(to, source, first)
     for offset in range(first, end, CACHE_LINE):
-        stream_line(to + offset, source + offset)
+        copy_line_non_temporal(to + offset, source + offset)
     move_bytes(to + end, source + end, nbytes - end)
     fence()
 
 
 @compiled
-def may_send(op: Operation, part: Slice, link: int, step: Step) -> bool:
-    """Whether the receiver is sure to have room."""
-    if op.call.eager:
-        return True
-    # Only a rank's oldest operation runs ahead, so a receiver holds one segment of it at most.
-    is_oldest = op.address == op.stream.engine.active.first.address
-    if op.call.head_start and is_oldest and part.index == step.ordinal == 0:
-        return True
-    granted = part.index < op.grants[link].received
-    return granted and step.ordinal < part.cursors[link].receipted + op.call.credit
-
-
-@compiled
-def tell(op: Operation, link: int, kind: int, slice_index: int, value: int) -> bool:
-    """Send a message without a payload."""
-    return post(op, link, kind, slice_index, value, 0, 0, False) != FULL
-
-
-@compiled
-def post(
-    op: Operation,
-    link: int,
-    kind: int,
-    slice_index: int,
-    value: int,
-    payload: int,
-    nbytes: int,
-    from_device: bool,
-) -> int:
-    header, lane = view(Header, stack_words()), op.call.links[link].peer.lane
-    header.stream, header.number = op.key, op.number
-    header.signature.fingerprint = op.call.signature.fingerprint
-    header.signature.nbytes = op.call.signature.nbytes
-    header.slice, header.kind, header.value = slice_index, kind, value
-    header.standing = op.manners | op.call.role << ROLE_SHIFT | op.opened << GRANT_SHIFT
-    lane.from_device, lane.shunned_rails = from_device, op.call.shunned_rails
-    lane.hurried = op.call.slice_count == 1
-    taken = invoke(lane.send, lane.address, header.address, payload, nbytes)
-    if taken != FULL and op.opened:  # a large send is announced before it has slices
-        op.grants[link].given, op.has_sent = op.opened, True
-    return taken
-
-
-@compiled
 def note_progress(op: Operation) -> None:
     """For the watchdog. Messages to one peer queue behind each other, so they share a count."""
-    if op.stream.peer:
-        op.stream.peer.moves += 1
+    if op.sequence.peer:
+        op.sequence.peer.progress += 1
     else:
-        op.stream.moves += 1
-
-
-@compiled
-def fail(engine: Engine, cause: int, peer: int, header: Header) -> None:
-    failure = engine.failure
-    if not failure.cause:
-        failure.peer = peer
-        if header:
-            move_bytes(failure.theirs.address, header.address, size_of(Header))
-        if cause == Cause.MEMORY:
-            free_reserve(engine)
-        failure.cause = cause
-
-
-@compiled
-def free_reserve(engine: Engine) -> None:
-    reserve = engine.reserve
-    if compare_and_swap(engine.address + _RESERVE, reserve, 0):
-        free(reserve)
+        op.sequence.progress += 1

@@ -1,6 +1,6 @@
 """A chained hash table of entries that are keyed by two words."""
 
-from bpcm.engine.layout import Entry, Table
+from bpcm.engine.state import Entry, Table
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import WORD, zero_bytes
 from bpcm_transport.native.structs import view, words
@@ -12,7 +12,7 @@ _GOLDEN_RATIO = -0x61C8864680B583EB  # 2**64 divided by it, as a signed word
 
 @compiled
 def find(table: Table, owner: int, key: int) -> int:
-    """The entry's address, or 0."""
+    """Returns the entry's address, or 0."""
     if not table.count:
         return 0
     entry = view(Entry, table.buckets[_bucket(table, owner, key)])
@@ -23,7 +23,7 @@ def find(table: Table, owner: int, key: int) -> int:
 
 @compiled
 def insert(table: Table, owner: int, key: int, nbytes: int) -> int:
-    """The address of a new, zeroed entry of this size; 0 if there is no memory."""
+    """Returns the address of a new, zeroed entry of this size, or 0 if there is no memory."""
     if table.count == table.bucket_count and not _grow(table):
         return 0
     entry = view(Entry, malloc(nbytes))

@@ -1,8 +1,8 @@
 """Handles of asynchronous operations.
 
 A handle is **settled** once Python has seen its operation finish and has done what follows, such as
-copying a temporary back. Any thread that waits or polls settles handles; a background thread
-settles those that have callbacks. Handles may form long chains, so nothing here recurses.
+copying a temporary back. Any thread that waits or polls settles handles; the runner's completion
+thread settles those that have callbacks. Handles may form long chains, so nothing here recurses.
 """
 
 import asyncio
@@ -17,26 +17,29 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from bpcm.engine.layout import Call, Operation, State, Stream
+from bpcm.engine.schedule import Schedule
+from bpcm.engine.sequences import SequenceHandle
+from bpcm.engine.state import Operation, State
 from bpcm.errors import AbortedError
 from bpcm_transport.native.primitives import WORD
 
 Callback = Callable[["Work"], object]
-#: Gives the error of a failed operation. It is told whether the program is about to get that.
+#: Returns a failed operation's error. Its argument says whether that will be raised to the program.
 Explain = Callable[[bool], BaseException]
-#: The nanoseconds that a timed operation took, and the manners in which the ranks called it.
+#: The nanoseconds that a timed operation took, and the `CallMode` bits of all its ranks.
 Timing = tuple[int, int]
 
-#: What the program is waiting for now, with a key for each wait. Only these messages can time out.
+#: What the program is waiting for now, with a key for each wait. A message can time out only while
+#: it is in here.
 WAITS: dict[int, "Work"] = {}
 _serials = itertools.count()
-# Looking up an enum's member takes as long as a call does.
+# Plain integers, because looking up an enum's member takes as long as a function call.
 _PENDING, _FAILED = int(State.PENDING), int(State.FAILED)
 _STATE = Operation.FIELDS["state"].offset // WORD
 
 
 class _ThisThread(threading.local):
-    #: While it runs callbacks: those that are still to run.
+    #: While this thread runs callbacks, the ones that are still to run.
     due: "deque[tuple[Callback, Work]] | None" = None
 
 
@@ -44,11 +47,11 @@ _this_thread = _ThisThread()
 
 
 def timing_of(operation: Operation) -> Timing:
-    return operation.took, operation.manners
+    return operation.duration, operation.call_modes
 
 
-class JobFailed(Exception):
-    """Raised by a `finish` if the job has failed. `error` tells why, once the program asks."""
+class WorldFailed(Exception):
+    """A `finish` raises this if the world has failed. `error` tells why, once the program asks."""
 
     def __init__(self, error: Explain) -> None:
         self.error = error
@@ -58,7 +61,7 @@ class Work:
     """Until it is done, its arrays belong to the operation. Dropping it does not cancel that."""
 
     settled = False
-    #: Only if it has failed.
+    #: None unless the operation has failed.
     error: Explain | None = None
     _result: Any = None
     _callbacks: tuple[Callback, ...] = ()
@@ -120,7 +123,7 @@ class Work:
             del WAITS[serial]
 
     def when_settled(self, callback: Callback) -> None:
-        """For BPCM's own callbacks. Unlike a done callback, this wakes no thread to settle it."""
+        """For BPCM's own callbacks. Unlike `add_done_callback`, this starts no settling."""
         with self._lock:
             if not self.settled:
                 self._callbacks += (callback,)
@@ -128,18 +131,18 @@ class Work:
         callback(self)
 
     def blocker(self) -> "EngineWork | None":
-        """The operation that it is waiting for. This settles nothing, so the watchdog may ask."""
+        """The operation it waits for. This settles nothing, so the watchdog may ask."""
         work: Work | None = self
         while isinstance(work, JointWork):
             work = next((part for part in list(work.parts) if not part.settled), None)
         return work if isinstance(work, EngineWork) and not work.settled else None
 
     def _step(self) -> "Work | None":
-        """Settle it if that is due. Else give what it waits for: one of its parts, or itself."""
+        """Settle the handle if it has finished. If not, return a part to wait for, or itself."""
         raise NotImplementedError
 
     def _watch(self) -> None:
-        """See to it that it is settled even if nobody waits."""
+        """Make sure that the handle is settled even if nobody waits for it."""
         raise NotImplementedError
 
     def _run_callbacks(self) -> None:
@@ -164,7 +167,7 @@ class Work:
 
 
 def _advance(chain: list[Work]) -> "EngineWork | None":
-    """Settle what can be settled. Gives the operation that the chain's first handle waits for."""
+    """Settle what can be settled. Returns the operation that `chain[0]` still waits for."""
     while chain:
         part = chain[-1]._step()
         if part is None:
@@ -188,13 +191,13 @@ def _call_contained(callback: Callback, work: Work) -> None:
         logging.getLogger("bpcm").exception("a done callback raised")
 
 
-class Driver(Protocol):
+class Owner(Protocol):
     """What an operation's handle needs of the runner."""
 
-    #: It is never held for long, so all its handles share it. Finalizers may re-enter it.
-    settling: Any
+    #: All of a runner's handles share this lock, as it is never held long. Finalizers re-enter it.
+    settle_lock: Any
 
-    def error(self, is_raised: bool, /) -> BaseException: ...
+    def error(self, will_be_raised: bool, /) -> BaseException: ...
     def wait_a_while(self, op: int, seconds: float) -> None: ...
     def watch(self, work: "EngineWork") -> None: ...
 
@@ -206,11 +209,17 @@ class EngineWork(Work):
     """
 
     def __init__(
-        self, runner: Driver, words: ctypes.Array[Any], stream: Stream, call: Call, keep: object
+        self,
+        runner: Owner,
+        words: ctypes.Array[Any],
+        sequence: SequenceHandle,
+        schedule: Schedule,
+        keep: object,
     ) -> None:
         """`words` are the memory of the `Operation`."""
-        self.runner, self._words, self.stream, self.call = runner, words, stream, call
-        self._keep, self.serial, self._lock = keep, next(_serials), runner.settling
+        self.runner, self._words, self.sequence = runner, words, sequence
+        self.schedule = schedule
+        self._keep, self.serial, self._lock = keep, next(_serials), runner.settle_lock
 
     @property
     def operation(self) -> Operation:
@@ -242,7 +251,7 @@ class EngineWork(Work):
 class JointWork(Work):
     """Several pieces of work, and what to do once all have succeeded.
 
-    What `finish` gives is the result. If that is more work, it is waited for, and gives the result.
+    The result is what `finish` returns. If that is more work, it is that work's result.
     """
 
     def __init__(
@@ -280,7 +289,7 @@ class JointWork(Work):
         try:
             if finish and not self.error:
                 self._result = finish()
-        except JobFailed as failure:
+        except WorldFailed as failure:
             self.error = failure.error
         except Exception as error:
             raised = error
@@ -298,7 +307,7 @@ class JointWork(Work):
 
     def _proceed(self, _: Work) -> None:
         while part := self._step():
-            # A finished operation is passed here, or a long list of them would recurse.
+            # Finished parts are skipped in this loop, because a callback on each would recurse.
             if part._step():
                 part.when_settled(self._proceed)
                 part._watch()

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bpcm.arguments import require_writable
 from bpcm.buffers import as_buffer, copy_tensors, on_current_stream
 from bpcm.engine.work import JointWork, Work
 from bpcm.errors import ArgumentError
+from bpcm.ops.arguments import require_writable
 from bpcm.torch import internals
 from bpcm.torch.group import GroupBase, Started, operation
 from bpcm.torch.sparse import allreduce_sparse
@@ -264,5 +264,5 @@ def _temporary_for(blocks: Tensors, x: Tensor) -> Tensor:
     """Refuses a read-only block now, since a failure in the later copy would fail the job."""
     for block in blocks:
         if not block.is_contiguous():
-            require_writable("a gather", as_buffer(block)[3])
+            require_writable("a gather", as_buffer(block))
     return x.new_empty(len(blocks), x.numel())

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bpcm.communicator import Communicator
 from bpcm.engine.work import Work
 from bpcm.errors import ArgumentError
-from bpcm.job.submitter import IN_STEP
+from bpcm.ops.submitter import IN_STEP
 from bpcm.torch import internals, ordering, profiling
 from bpcm.torch.futures import WorkFuture
 from bpcm.torch.joining import communicator_for

@@ -85,7 +85,7 @@ def peer_is_stopped_while_writing():
         time.sleep(2)
         return bool((x == -1).all())
     # In place of being stopped at just the wrong moment: it writes after its peer has given up.
-    lane = comm._job.shm.lanes[0]
+    lane = comm._world.shm.lanes[0]
     while not lane.their_status.aborted:
         time.sleep(0.01)
     time.sleep(1)

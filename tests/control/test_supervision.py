@@ -80,7 +80,7 @@ def test_a_subgroups_timeout_is_read_as_in_a_config_file():
 def one_task_raises(task):
     from bpcm.control.coordinator import Coordinator
     from bpcm.engine.runner import Runner
-    from bpcm.job.health import Health
+    from bpcm.world.inspector import Inspector
 
     def fault(*_):
         raise ZeroDivisionError("a fault")
@@ -89,7 +89,7 @@ def one_task_raises(task):
         comm.barrier()
         if comm.rank == 0:
             owner, name = {
-                "watchdog": (Health, "own_error"),
+                "watchdog": (Inspector, "engine_error"),
                 "coordinator": (Coordinator, "_inquire"),
                 "timer": (Coordinator, "_broadcast"),
                 "settler": (Runner, "reap"),
@@ -158,7 +158,7 @@ def test_what_a_callback_raises_is_logged_and_harms_nothing():
 
 
 def has_no_descriptor_left():
-    from bpcm.job.watch.paths import PathWatch
+    from bpcm.world.monitor.paths import PathWatch
 
     tick = PathWatch.tick
 
@@ -206,7 +206,7 @@ def test_running_out_of_memory_is_an_error_and_no_crash():
 
 
 def reset_control_connections(comm):
-    port = comm._job.info.coordinator_port
+    port = comm._world._channel.job.coordinator_port
     for each in psutil.Process().net_connections("tcp"):
         if each.raddr and port in (each.laddr.port, each.raddr.port):
             # Rank 0 has both ends of its own connection, and closes the second by itself.

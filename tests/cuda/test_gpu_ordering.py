@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import bpcm
-from bpcm.engine.layout import Way
-from bpcm.job.devices import Devices
+from bpcm.engine.schedule import TransferMode
+from bpcm.ops.gpu_paths import GpuPaths
 from bpcm_transport.ucx.rail import UcxRailDriver
 from testbed.ranks import Ranks, run
 from tests.cuda import fake_gpu
@@ -21,15 +21,15 @@ IPC, STAGED, DIRECT = "CUDA IPC", "pinned host staging", "GPUDirect"
 
 def pretend_that_tcp_is_rdma():
     """UCX then fetches from and into device memory as it would over verbs."""
-    candidate, prepare = Devices._candidate, Devices.prepare_rails
+    candidate, prepare = GpuPaths._candidate, GpuPaths.prepare_rails
 
-    def prepare_rails(self):
-        for rail in self._job.network.striping.rails.values():
+    def prepare_rails(self, gpu):
+        for rail in self._world.network.transport.rails.values():
             rail.transport = "rdma"
-        prepare(self)
+        prepare(self, gpu)
 
-    Devices._candidate = lambda self, peer: candidate(self, peer) or Way.DIRECT
-    Devices.prepare_rails, UcxRailDriver.reaches_devices = prepare_rails, True
+    GpuPaths._candidate = lambda self, peer: candidate(self, peer) or TransferMode.DIRECT
+    GpuPaths.prepare_rails, UcxRailDriver.reaches_devices = prepare_rails, True
 
 
 def start(direct, **settings):

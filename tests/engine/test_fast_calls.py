@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bpcm
-from bpcm.job.group import MOST_CALLS
+from bpcm.ops.group import MOST_SCHEDULES
 from testbed.ranks import run
 from tests.support import UFUNCS, ramp
 
@@ -79,9 +79,9 @@ def refused_after_a_lookalike():
         ]:
             with pytest.raises(bpcm.ArgumentError, match=cause):
                 call()
-        for _ in range(2 * MOST_CALLS):
+        for _ in range(2 * MOST_SCHEDULES):
             comm.allreduce(of_form("own dtype", np.ones(4, np.float32)))
-        assert 0 < len(comm._group.repeats) <= MOST_CALLS
+        assert 0 < len(comm._group.fast_calls) <= MOST_SCHEDULES
         comm.barrier()
     with pytest.raises(bpcm.BpcmError, match="closed"):
         comm.barrier()

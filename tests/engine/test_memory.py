@@ -172,10 +172,11 @@ def growth_over_many_groups(interface):
         for number in range(count):
             with_numpy(number) if comm else with_torch(number)
         gc.collect()
-        (comm or dist.group.WORLD.comm)._job.runner.streams.live()  # as the watchdog's tick does
+        (comm or dist.group.WORLD.comm)._world.sequences.live()  # as the watchdog's tick does
         gc.collect()
         sys._clear_type_cache()
         sizes.append(sys.getallocatedblocks())
+    (comm or dist).barrier()  # a rank that has left costs rank 0 its goodbye, which is no growth
     return sizes[1] - sizes[0]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import bpcm
-from bpcm.engine import layout
+from bpcm.engine import state
 from testbed.ranks import Ranks, run
 from tests.support import check_sum, eventually, failure_of, ramp
 
@@ -156,7 +156,11 @@ def chain_length(item):
 
 def many_distinct_tags(count, wildcard):
     with bpcm.init() as comm:
-        engine, peer, tags = comm._job.runner.state, 1 - comm.rank, range(0, 10_000 << 32, 1 << 32)
+        engine, peer, tags = (
+            comm._world._handle.state,
+            1 - comm.rank,
+            range(0, 10_000 << 32, 1 << 32),
+        )
         x, outs = np.full(count, comm.rank, np.int8), np.empty((len(tags), count), np.int8)
 
         def gathered(value):
@@ -181,11 +185,10 @@ def many_distinct_tags(count, wildcard):
         time.sleep(0.5)  # nothing moves now, so the engine's lists can be read
         # These are all that a step of the engine, or the matching of one message, has to look at.
         assert gathered(chain_length(engine.active.first)).max() <= 1
-        table = engine.entries
+        table = engine.matching
         assert table.count >= len(tags)
         assert (
-            max(chain_length(layout.Entry(table.buckets[i])) for i in range(table.bucket_count))
-            < 12
+            max(chain_length(state.Entry(table.buckets[i])) for i in range(table.bucket_count)) < 12
         )
         comm.barrier()
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import bpcm
-from bpcm.engine.calls import STREAM_BETWEEN_NODES_FROM
 from bpcm.kernels.dtypes import DTYPES
+from bpcm.ops.schedules import NON_TEMPORAL_BETWEEN_NODES_FROM
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.registry import algorithms
 from testbed.ranks import Ranks, run
@@ -112,7 +112,7 @@ def large_and_misaligned():
     with bpcm.init() as comm:
         check_collectives(
             comm,
-            STREAM_BETWEEN_NODES_FROM // 3 + 37,
+            NON_TEMPORAL_BETWEEN_NODES_FROM // 3 + 37,
             np.uint8,
             put=put,
             only=["allgather", "alltoall", "scatter"],

@@ -46,8 +46,8 @@ MUTANTS = {
     ),
     "temporaries": (
         "bpcm/buffers.py",
-        "return strided(*buffer[5].layout) if buffer[5] else (",
-        "return (",
+        "if buffer.temporary:",
+        "if False:",
         ["overlap", "aliasing"],
     ),
 }

@@ -191,7 +191,7 @@ def sum_with_star():
 
     with bpcm.init(rule={"algorithm": "star"}) as comm:
         check_sum(comm, 300_000)
-        rules = comm._job.config.rule
+        rules = comm._world.config.rule
     return choice.choose(rules, COLLECTIVES["allreduce"], Layout.of("aaa"), 8).algorithm.name
 
 

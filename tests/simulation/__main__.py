@@ -28,7 +28,7 @@ def load_simulator():
     # The simulator reads the lane's structs, and the compile cache would not notice their change.
     digest = hashlib.sha256(Path(layout.__file__).read_bytes()).hexdigest()[:16]
     with mock.patch.dict(os.environ, BPCM_CACHE_DIR=str(ROOT / ".cache" / f"simulation-{digest}")):
-        for function in (*RAIL_CALLBACKS, program.deliver):
+        for function in (*RAIL_CALLBACKS, program.deliver, program.locate):
             callback(function)
         entry_point(scheduler.run)
         entry_point(scheduler.close)
@@ -39,7 +39,7 @@ def simulate(scenario):
     world = scenario.world
     libc.current_world.value = world.address
     is_quiet = entry_point(scheduler.run)(world.address)
-    paths = [path for striping in scenario.stripings for path in striping.report()]
+    paths = [path for transport in scenario.transports for path in transport.report()]
     world.counts[Count.FAILOVERS] = sum(path.failures for path in paths)
     world.counts[Count.HEDGES] = 0 if world.counts[Count.FAILOVERS] else world.counts[Count.RESENDS]
     world.counts[Count.ABORTS] = world.abort_at != NEVER

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from bpcm_transport.lane import Lane, Loan, Transport
+from bpcm_transport.lane import BufferRef, Lane, Receiver, Transport
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.structs import Array, Struct, view
 from bpcm_transport.network.layout import Rail
@@ -23,8 +23,12 @@ class Violation(IntEnum):
     PATH_NEVER_RECOVERED = 9
     LANES_NEVER_QUIET = 10
     MEMORY_LEAKED = 11
-    LOAN_LEAKED = 12
+    BUFFER_LEAKED = 12
     ENDPOINT_LEAKED = 13
+    DESCRIPTOR_WRONG = 14
+    WRONG_MESSAGE_LOCATED = 15
+    LOCATED_PLACE_NOT_USED = 16
+    AVOIDED_RAIL_USED = 17
 
 
 class Count(IntEnum):
@@ -35,7 +39,7 @@ class Count(IntEnum):
     TICKETS = 2
     FULL_LANES = 3
     REFUSALS = 4
-    HELD_LOANS = 5
+    RETAINED_BUFFERS = 5
     PACKED_FRAGMENTS = 6
     RESENDS = 7
     DUPLICATE_ARRIVALS = 8
@@ -50,9 +54,10 @@ class Count(IntEnum):
     FAILED_CONNECTS = 17
     FAILED_ALLOCATIONS = 18
     FAILOVERS = 19
-    VOUCHES = 20
+    LIVENESS_CONFIRMATIONS = 20
     ABORTS = 21
     HEDGES = 22  # resends in a run in which no path failed
+    LOCATED_PAYLOADS = 23
 
 
 class Trouble(IntEnum):
@@ -72,7 +77,7 @@ class Trouble(IntEnum):
 
 
 class Style(IntEnum):
-    """When a rail reads a borrowed payload."""
+    """When a rail reads a payload that was sent by reference."""
 
     STREAM = 0  # as it leaves, like TCP
     FETCH = 1  # as the receiver polls, like RDMA; small packets overtake it
@@ -93,8 +98,9 @@ class Message(Struct):
     #: Its place in `World.data`.
     source: int
     nbytes: int
-    hurried: int
-    from_device: int
+    latency_bound: int
+    on_device: int
+    avoided_rails: int
     #: The sender's own copy, which it overwrites as tickets are released.
     buffer: int
 
@@ -108,8 +114,6 @@ class Ticket(Struct):
 class Flow(Struct):
     """The messages from one rank to another. A **part** is what one `send` took."""
 
-    world: "World"
-    receiver: "Rank"
     lane: Lane
     messages: Array[Message]
     message_count: int
@@ -126,11 +130,14 @@ class Flow(Struct):
     bytes_delivered: int
     #: The number after that of the last fragment that a rail was given.
     fragments_seen: int
-    #: A delivered payload that the receiver keeps on loan until the next one.
-    loan: Loan
-    loan_payload: int
-    loan_source: int
-    loan_bytes: int
+    #: Where `locate` puts a payload, and the size of the one that is on its way there, or 0.
+    place: int
+    located_bytes: int
+    #: A delivered payload that the receiver retains until the next one.
+    ref: BufferRef
+    retained_payload: int
+    retained_source: int
+    retained_bytes: int
 
 
 class Wire(Struct):
@@ -150,14 +157,14 @@ class Endpoint(Struct):
     rail: "SimulatedRail"
     wire: Wire
     is_open: int
-    borrowing: int
+    pending_requests: int
     breaks_at: int
     reports_at: int
     last_arrival: int
     last_fetch: int
 
 
-class Parcel(Loan):
+class Parcel(BufferRef):
     """A packet on its way. Its head follows, and then its payload as it was when it was sent."""
 
     next: "Parcel"
@@ -165,7 +172,7 @@ class Parcel(Loan):
     head_bytes: int
     nbytes: int
     #: The sender's payload, for as long as the rail may still read it.
-    borrowed: int
+    by_reference: int
     fetched: int
     is_lost: int
     arrives_at: int
@@ -184,14 +191,16 @@ class SimulatedRail(Rail):
     world: "World"
     rank: "Rank"
     style: int
-    borrows_from: int
-    #: The packets that wait for a poll, and the payloads that are on loan.
+    by_reference_from: int
+    #: The packets that wait for a poll, and the payloads that the receiver has retained.
     first: Parcel
     last: Parcel
-    lent: Parcel
+    retained: Parcel
 
 
-class Rank(Struct):
+class Rank(Receiver):
+    world: "World"
+    incoming: Array[int]  # flows, by source
     bit: int
     network: Transport
     rails: Array[int]
@@ -223,7 +232,7 @@ class World(Struct):
     faults: Array[Fault]
     fault_count: int
     #: Whether ranks learn by other means that a silent peer is running.
-    vouches: int
+    confirms_alive: int
     abort_at: int
     deadline: int
     events: Array[Event]  # a binary heap

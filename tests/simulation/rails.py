@@ -6,14 +6,14 @@ payload. Duplication and free reordering go beyond the contract, but the lane ne
 out. What an endpoint has read still arrives after it was closed.
 
 A packet's fate is drawn when it is sent, and its bytes are copied then. Where a real rail would
-read a borrowed payload, this one checks that the payload is still the same.
+read a payload by reference, this one checks that the payload is still the same.
 """
 
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, zero_bytes
 from bpcm_transport.native.structs import size_of, view, words
 from bpcm_transport.native.system import FOREVER, free, malloc
-from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LOST, Packet, Sent
+from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LOST, Packet, Sent, StripedLane
 from tests.simulation.events import schedule
 from tests.simulation.layout import (
     NEVER,
@@ -31,6 +31,7 @@ from tests.simulation.layout import (
     striking,
 )
 from tests.simulation.libc import POISON, differ, fill
+from tests.simulation.program import Header
 
 PACKETS_IN_A_POLL = 16
 #: Where a parcel's payload starts.
@@ -59,8 +60,8 @@ def connect(address, remote):
 def disconnect(address, endpoint_address):
     rail, endpoint = view(SimulatedRail, address), view(Endpoint, endpoint_address)
     demand(rail.world, endpoint.is_open != 0, Violation.CLOSED_ENDPOINT_USED)
-    rail.borrowing -= endpoint.borrowing
-    endpoint.is_open = endpoint.borrowing = 0
+    rail.pending_requests -= endpoint.pending_requests
+    endpoint.is_open = endpoint.pending_requests = 0
     return 0
 
 
@@ -70,27 +71,35 @@ def send(address, endpoint_address, head, head_bytes, payload, nbytes, on_device
     demand(world, endpoint.is_open != 0, Violation.CLOSED_ENDPOINT_USED)
     packet, flow = view(Packet, head), wire.flow
     demand(world, not 0 <= packet.number < flow.lane.released, Violation.RELEASED_PAYLOAD_READ)
+    if packet.number >= 0:
+        _check_rail(
+            rail, view(StripedLane, flow.lane.address), view(Header, head + size_of(Packet))
+        )
     count(world, Count.RESENDS, int(0 <= packet.number < flow.fragments_seen))
-    count(world, Count.PACKED_FRAGMENTS, int(packet.plain_bytes != 0))
+    count(world, Count.PACKED_FRAGMENTS, int(packet.unpacked_bytes != 0))
     flow.fragments_seen = max(flow.fragments_seen, packet.number + 1)
     if world.time >= endpoint.reports_at:
         count(world, Count.REPORTED_BREAKS, 1)
         return Sent.BROKEN.value
 
-    borrowed = nbytes >= rail.borrows_from
-    endpoint.borrowing += borrowed
-    rail.borrowing += borrowed
-    fetched = borrowed and rail.style == Style.FETCH.value
-    outcome = (Sent.FETCHED if fetched else Sent.BORROWED if borrowed else Sent.COPIED).value
+    by_reference = nbytes >= rail.by_reference_from
+    endpoint.pending_requests += by_reference
+    rail.pending_requests += by_reference
+    fetched = by_reference and rail.style == Style.FETCH.value
+    outcome = (
+        Sent.FETCHED if fetched else Sent.BY_REFERENCE if by_reference else Sent.COPIED
+    ).value
     departure, arrival = _travel(world, endpoint, head_bytes + nbytes, fetched)
     if arrival >= endpoint.breaks_at:
         count(world, Count.SILENT_DROPS, 1)
         return outcome
 
     parcel = _wrap(endpoint, head, head_bytes, payload, nbytes, arrival)
-    parcel.borrowed, parcel.fetched = payload * borrowed, fetched
+    parcel.by_reference, parcel.fetched = payload * by_reference, fetched
     parcel.is_lost = fetched and bool(striking(world, Trouble.LOST_PAYLOAD, wire.bit, world.time))
-    schedule(world, departure if borrowed and rail.style == Style.STREAM.value else arrival, parcel)
+    schedule(
+        world, departure if by_reference and rail.style == Style.STREAM.value else arrival, parcel
+    )
     duplication = striking(world, Trouble.DUPLICATION, wire.bit, world.time)
     if duplication and not fetched:
         count(world, Count.RAIL_DUPLICATES, 1)
@@ -105,8 +114,8 @@ def poll(address):
         parcel, rail.first = rail.first, rail.first.next
         _hand_over(rail, parcel)
         packets += 1
-    # A buffer is used again as soon as it has no holder.
-    parcel, rail.lent = rail.lent, view(Parcel, 0)
+    # A buffer is used again as soon as its reference count is 0.
+    parcel, rail.retained = rail.retained, view(Parcel, 0)
     while parcel:
         following = parcel.next
         _free_unless_held(rail, parcel)
@@ -125,7 +134,7 @@ def happen(world, parcel):
     if parcel.received:
         _read(world, parcel, wire.confirmed < parcel.received)
         free(parcel.address)
-    elif parcel.borrowed and parcel.endpoint.rail.style == Style.STREAM.value:
+    elif parcel.by_reference and parcel.endpoint.rail.style == Style.STREAM.value:
         if _read(world, parcel, True):
             schedule(world, parcel.arrives_at, parcel)
         else:
@@ -137,6 +146,16 @@ def happen(world, parcel):
         else:
             rail.first = parcel
         rail.last, rail.rank.wake_at = parcel, min(rail.rank.wake_at, world.time)
+
+
+@compiled
+def _check_rail(rail, lane, header):
+    """A fragment, even a resent one, may take a rail that it avoids only if no other is up."""
+    for index in range(lane.path_count if rail.bit & header.avoided_rails else 0):
+        path = lane.paths[index]
+        is_usable = path.up != 0 and not (path.standby and lane.paths_up)
+        is_avoided = path.rail.bit & header.avoided_rails != 0
+        demand(rail.world, is_avoided or not is_usable, Violation.AVOIDED_RAIL_USED)
 
 
 @compiled
@@ -184,11 +203,11 @@ def _wrap(endpoint, head, head_bytes, payload, nbytes, arrival):
 
 @compiled
 def _read(world, parcel, really):
-    """The last use of a borrowed payload. False if its endpoint was closed before."""
-    endpoint, payload, parcel.borrowed = parcel.endpoint, parcel.borrowed, 0
+    """The last use of a payload by reference. False if its endpoint was closed before."""
+    endpoint, payload, parcel.by_reference = parcel.endpoint, parcel.by_reference, 0
     if endpoint.is_open:
-        endpoint.borrowing -= 1
-        endpoint.rail.borrowing -= 1
+        endpoint.pending_requests -= 1
+        endpoint.rail.pending_requests -= 1
         changed = really and differ(payload, parcel.address + PAYLOAD, parcel.nbytes) != 0
         demand(world, not changed, Violation.RELEASED_PAYLOAD_READ)
     return endpoint.is_open != 0
@@ -203,12 +222,12 @@ def _hand_over(rail, parcel):
     count(world, Count.LATE_ARRIVALS, int(number >= 0 and not parcel.endpoint.is_open))
     world.trace = world.trace * 1000003 + world.time + number
     wire.reverse.confirmed = max(wire.reverse.confirmed, parcel.sent)
-    payload, nbytes, loan = parcel.address + PAYLOAD, parcel.nbytes, parcel.address * parcel.fetched
+    payload, nbytes, ref = parcel.address + PAYLOAD, parcel.nbytes, parcel.address * parcel.fetched
     if parcel.fetched and (not _read(world, parcel, True) or parcel.is_lost):
         count(world, Count.LOST_PAYLOADS, 1)
-        payload, nbytes, loan = 0, LOST, 0
-    invoke(rail.arrive, rail.network, head, parcel.head_bytes, payload, nbytes, loan)
-    if parcel.borrowed:
+        payload, nbytes, ref = 0, LOST, 0
+    invoke(rail.arrive, rail.network, head, parcel.head_bytes, payload, nbytes, ref)
+    if parcel.by_reference:
         world.serial = parcel.received = world.serial + 1
         schedule(world, world.time + wire.latency * (1 + below(world, 20)), parcel)
     else:
@@ -217,9 +236,9 @@ def _hand_over(rail, parcel):
 
 @compiled
 def _free_unless_held(rail, parcel):
-    demand(rail.world, parcel.holders >= 0, Violation.LOAN_LEAKED)
-    if parcel.holders:
-        parcel.next, rail.lent = rail.lent, parcel
+    demand(rail.world, parcel.count >= 0, Violation.BUFFER_LEAKED)
+    if parcel.count:
+        parcel.next, rail.retained = rail.retained, parcel
     else:
         fill(parcel.address, POISON, PAYLOAD + parcel.nbytes)
         free(parcel.address)

@@ -105,7 +105,7 @@ def sums_and_drops():
     with bpcm.init(management_fallback=False) as comm:
         for count in (1, 2, 3, 500, 70_001, 400_000) * 3:
             check_sum(comm, count)
-        return comm._job.network.striping.rails["raw"].state.dropped
+        return comm._world.network.transport.rails["raw"].state.dropped
 
 
 def test_frames_that_are_lost_reordered_repeated_and_damaged(cluster):

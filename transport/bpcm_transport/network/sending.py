@@ -1,100 +1,91 @@
-"""Cuts messages into fragments, gives them to paths, and keeps them until they are delivered."""
+"""Cuts messages into fragments, sends them, and keeps them until the peer has delivered them.
 
-from bpcm_transport.lane import FULL, HEADER_BYTES
+Fragments have one sequence of numbers per lane, whichever path takes them, so any path can resend
+one. `receiving` explains the acknowledgements. A payload sent by reference gets its fragment's
+number plus 1 as its ticket, which is released once it is delivered and no rail can still read it.
+"""
+
+from bpcm_transport.lane import FULL, HEADER_BYTES, SendDescriptor
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import MILLISECOND, free, malloc, now
-from bpcm_transport.network.forecast import (
-    QUEUE,
-    SMALLEST_FRAGMENT,
-    TIMED_FROM,
-    forget_some,
-    fragment_bytes,
-    is_full,
-    note_sent,
-    quickest_path,
-)
-from bpcm_transport.network.layout import (
-    FRAGMENT_BYTES,
-    FRAGMENT_HEAD_BYTES,
-    LARGEST_FRAGMENT,
-    WINDOW_BYTES,
-    WINDOW_FRAGMENTS,
-    Ack,
-    Fragment,
-    Packet,
-    Path,
-    Sent,
-    StripedLane,
-)
-from bpcm_transport.network.pacing import charge, pause_of, resume_by
-from bpcm_transport.network.zeros import LARGEST_MAP, pack, pays
+from bpcm_transport.network import layout, scheduler
+from bpcm_transport.network.layout import Ack, Fragment, Packet, Path, Sent, StripedLane
+from bpcm_transport.network.pacing import charge, pacing_delay, resume_by
+from bpcm_transport.network.scheduler import BULK_BYTES, QUEUE_TIME, SMALLEST_FRAGMENT, in_flight
+from bpcm_transport.network.zeros import LARGEST_BITMAP, is_worth_packing, pack
 
 #: Up to this size a payload is copied, so that its operation need not wait for the round trip.
 COPY_UP_TO = 8192
-#: The same for a hurried one, on a rail that needs no registered memory.
-HURRIED_COPY_UP_TO = 64 * 1024
+#: The same for a latency-bound message, on a rail where the kernel copies it anyway.
+LATENCY_COPY_UP_TO = 64 * 1024
 #: Nothing signals that memory has become free, so a send that found none is tried again after this.
 MEMORY_RETRY = MILLISECOND
-UNUSED, CONNECTING = 50 * MILLISECOND, 500 * MILLISECOND
-#: In place of a fragment's number. A probe is an acknowledgement on a path that is down.
+IDLE_PATH_AFTER = 50 * MILLISECOND
+#: An avoided rail is not used this soon after the lane first came up.
+CONNECT_GRACE = 500 * MILLISECOND
+#: `Packet.number` without a fragment. A probe is an acknowledgement on a path that is down.
 ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 
 
-def send(address: int, header: int, payload: int, nbytes: int) -> int:
-    lane = view(StripedLane, address)
-    if lane.sent - lane.released >= WINDOW_FRAGMENTS or lane.undelivered_bytes >= WINDOW_BYTES:
+def send(address: int, descriptor: int) -> int:
+    lane, message = view(StripedLane, address), view(SendDescriptor, descriptor)
+    unreleased = lane.sent - lane.released
+    if unreleased >= layout.WINDOW_FRAGMENTS or lane.undelivered_bytes >= layout.WINDOW_BYTES:
         return FULL
-    time = now()
-    index = quickest_path(lane, nbytes, time)
+    time, is_bulk = now(), message.nbytes >= BULK_BYTES
+    index = scheduler.fastest_path(lane, message.nbytes, message.avoided_rails, time)
     if index < 0:
         return FULL
-    pause = pause_of(lane.paths[index].rail, nbytes >= TIMED_FROM, time)
-    if lane.paths[index].rail.bit & lane.shunned_rails:  # the others may just not be up yet
-        pause = max(pause, lane.first_heard_at + CONNECTING - time)
-    if pause:
-        resume_by(lane.network, time + pause)
+    path, fragment = lane.paths[index], fragment_at(lane, lane.sent)
+    delay = pacing_delay(path.rail, is_bulk, time)
+    if path.rail.bit & message.avoided_rails:  # the preferred rails may still be connecting
+        delay = max(delay, lane.first_heard_at + CONNECT_GRACE - time)
+    if delay:
+        resume_by(lane.network, time + delay)
         return FULL
-    if nbytes >= TIMED_FROM and is_full(lane.paths[index], time):
+    if is_bulk and scheduler.is_full(path, time):
         return FULL
-    fragment = fragment_at(lane, lane.sent)
-    move_bytes(fragment.address + size_of(Fragment), header, HEADER_BYTES)
-    if not _fill(lane, lane.paths[index], fragment, payload, nbytes):
+    if not _fill(fragment, lane, path, message):
         resume_by(lane.network, time + MEMORY_RETRY)
         return FULL
-    in_bulk, nbytes = nbytes >= TIMED_FROM, fragment.plain_bytes or fragment.nbytes
+    taken = fragment.unpacked_bytes or fragment.nbytes
     lane.sent += 1
-    lane.undelivered_bytes += nbytes
-    lane.ticket = 0 if fragment.copied else lane.sent
-    ack = Ack.AWAITED if lane.ticket else Ack.WHEN_IDLE if in_bulk else Ack.LATER
+    lane.undelivered_bytes += taken
+    message.ticket = 0 if fragment.copied else lane.sent
+    ack = Ack.IMMEDIATE if message.ticket else Ack.WHEN_IDLE if is_bulk else Ack.DELAYED
     transmit(lane, index, lane.sent - 1, ack, time)
-    charge(lane.paths[index], fragment.nbytes, time)
-    other = lane.sent % lane.path_count
-    if other != index:
-        _measure_if_unused(lane, other, in_bulk, time)
-    return nbytes
+    charge(path, fragment.nbytes, time)
+    other = lane.sent % lane.path_count  # each path in turn
+    if other != index and not lane.paths[other].rail.bit & message.avoided_rails:
+        _measure_if_idle(lane, other, is_bulk, time)
+    return taken
 
 
 @compiled
-def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbytes: int) -> bool:
-    """False if a small payload cannot be copied: it may lie on the caller's stack.
+def _fill(fragment: Fragment, lane: StripedLane, path: Path, message: SendDescriptor) -> bool:
+    """Make a fragment of the message's first bytes: packed, copied, or by reference.
 
-    A larger one goes as it is when there is no memory to pack or copy it.
+    Without memory a large payload goes by reference. A small one may lie on the caller's stack and
+    must be copied, so the result is then False.
     """
-    room = fragment_bytes(lane, path, nbytes)
-    fragment.payload, fragment.nbytes, fragment.plain_bytes = payload, room, 0
-    fragment.on_device, fragment.copied, fragment.resent = lane.from_device, False, False
-    nbytes = min(nbytes, LARGEST_FRAGMENT)
-    if lane.from_device:
+    payload, nbytes = message.payload, min(message.nbytes, layout.LARGEST_FRAGMENT)
+    room = scheduler.fragment_bytes(lane, path, message.nbytes)
+    move_bytes(fragment.address + size_of(Fragment), message.header, HEADER_BYTES)
+    fragment.payload, fragment.nbytes, fragment.unpacked_bytes = payload, room, 0
+    fragment.on_device, fragment.avoided_rails = message.on_device, message.avoided_rails
+    fragment.copied = fragment.resent = False
+    if message.on_device:
         return True
-    if nbytes > COPY_UP_TO and lane.network.skips_zeros and pays(lane, payload, nbytes):
-        room = min(room, LARGEST_FRAGMENT - LARGEST_MAP)
-        packed = malloc(room + LARGEST_MAP)
+    prefers_copy = message.latency_bound != 0 and path.rail.kernel_copies != 0
+    if nbytes > COPY_UP_TO and lane.network.skips_zeros and is_worth_packing(lane, payload, nbytes):
+        room = min(room, layout.LARGEST_FRAGMENT - LARGEST_BITMAP)
+        packed = malloc(room + LARGEST_BITMAP)
         if packed:
             fragment.payload, fragment.copied = packed, True
-            fragment.nbytes, fragment.plain_bytes = pack(packed, room, payload, nbytes)
-    elif room <= COPY_UP_TO or (lane.hurried and path.rail.copies and nbytes <= HURRIED_COPY_UP_TO):
+            fragment.nbytes, fragment.unpacked_bytes = pack(packed, room, payload, nbytes)
+    elif room <= COPY_UP_TO or (prefers_copy and nbytes <= LATENCY_COPY_UP_TO):
         copy = malloc(room)
         if not copy:
             return nbytes > COPY_UP_TO
@@ -104,99 +95,97 @@ def _fill(lane: StripedLane, path: Path, fragment: Fragment, payload: int, nbyte
 
 
 @compiled
-def _measure_if_unused(lane: StripedLane, index: int, in_bulk: bool, time: int) -> None:
-    """A path that is too slow to be chosen would otherwise never be seen to recover."""
+def _measure_if_idle(lane: StripedLane, index: int, is_bulk: bool, time: int) -> None:
+    """Measure an unused path, or one that seemed too slow would never be seen to recover."""
     path = lane.paths[index]
-    if not path.up or path.standby or path.rail.bit & lane.shunned_rails or path.sent > path.landed:
+    if not path.up or path.standby or in_flight(path):
         return
-    too_slow = SMALLEST_FRAGMENT / path.forecast.rate > QUEUE / 2
-    if in_bulk and too_slow and time - path.forecast.last_timed_send > UNUSED:
-        forget_some(path)
-        transmit(lane, index, PADDING, Ack.AWAITED, time)
-    elif time - path.silent_since > UNUSED:
-        transmit(lane, index, ACKNOWLEDGEMENT, Ack.AWAITED, time)
+    too_slow = SMALLEST_FRAGMENT / path.estimate.rate > QUEUE_TIME / 2
+    if is_bulk and too_slow and time - path.estimate.last_bulk_send > IDLE_PATH_AFTER:
+        scheduler.discount_history(path)
+        transmit(lane, index, PADDING, Ack.IMMEDIATE, time)
+    elif time - path.silent_since > IDLE_PATH_AFTER:
+        transmit(lane, index, ACKNOWLEDGEMENT, Ack.IMMEDIATE, time)
 
 
 @compiled
 def transmit(lane: StripedLane, index: int, number: int, ack: Ack, time: int) -> None:
-    """Send a fragment, an acknowledgement or padding on one path."""
+    """Send fragment `number`, or ACKNOWLEDGEMENT, PADDING or PROBE, on path `index`."""
     path, fragment = lane.paths[index], fragment_at(lane, number)
     packet = view(Packet, stack_words())
     head_bytes, payload, nbytes = size_of(Packet), lane.network.padding, 0
     if number >= 0:
         move_bytes(packet.address + head_bytes, fragment.address + size_of(Fragment), HEADER_BYTES)
-        head_bytes, payload, nbytes = FRAGMENT_HEAD_BYTES, fragment.payload, fragment.nbytes
+        head_bytes, payload, nbytes = layout.FRAGMENT_HEAD_BYTES, fragment.payload, fragment.nbytes
         path.payload_bytes_sent += nbytes
     elif number == PADDING:
         nbytes = SMALLEST_FRAGMENT
-    if number >= 0 or ack != Ack.LATER:
-        note_sent(path, head_bytes + nbytes, time)
-    if ack == Ack.AWAITED:
-        path.awaited = path.sent
+    if number >= 0 or ack != Ack.DELAYED:
+        scheduler.note_sent(path, head_bytes + nbytes, time)
+    if ack == Ack.IMMEDIATE:
+        path.ack_requested = path.sent_bytes
     packet.job, packet.source, packet.path = lane.network.job, lane.network.rank, index
     packet.number, packet.ack = number, ack
-    packet.plain_bytes = fragment.plain_bytes if number >= 0 else 0
-    packet.offset, packet.sent_at = path.sent, time
-    packet.delivered, packet.landed = lane.delivered, path.received
-    packet.fetched = path.received_by_fetch
-    watch = path.stopwatch
-    packet.losses, packet.skew = path.losses, watch.skew
-    packet.landed_at = watch.last_arrival - watch.skew
-    packet.timed_bytes, packet.timed_ns = watch.timed_bytes, watch.timed_ns
+    packet.unpacked_bytes = fragment.unpacked_bytes if number >= 0 else 0
+    packet.offset, packet.sent_at = path.sent_bytes, time
+    packet.delivered, packet.acked_bytes = lane.delivered, path.received_bytes
+    packet.acked_fetch = path.fetched_bytes
+    timing = path.timing
+    packet.losses, packet.base_delay = path.losses, timing.base_delay
+    packet.acked_arrival = timing.last_arrival - timing.base_delay
+    packet.timed_bytes, packet.timed_ns = timing.timed_bytes, timing.timed_ns
     path.ack_at = 0
 
     rail, outcome = path.rail, Sent.BROKEN.value
-    if path.endpoint:
-        on_device = number >= 0 and fragment.on_device != 0
-        head = packet.address
-        outcome = invoke(
-            rail.send, rail.address, path.endpoint, head, head_bytes, payload, nbytes, on_device
-        )
+    if path.endpoint:  # the target is `send` in `ucx.messages` or `ethernet.callbacks`
+        parts = packet.address, head_bytes, payload, nbytes, number >= 0 and fragment.on_device != 0
+        outcome = invoke(rail.send, rail.address, path.endpoint, *parts)
     path.broken |= outcome == Sent.BROKEN
     if number >= 0:
-        fragment.path, fragment.sent_until = index, path.sent
-        fragment.fetched = outcome == Sent.FETCHED
-        fragment.borrowed = fragment.fetched or outcome == Sent.BORROWED
-    list_for_tending(lane)
+        fragment.path, fragment.end_offset, fragment.outcome = index, path.sent_bytes, outcome
+    activate(lane)
 
 
 @compiled
-def resend_orphans(lane: StripedLane, time: int) -> None:
+def resend_unassigned(lane: StripedLane, time: int) -> None:
     for number in range(lane.acknowledged, lane.sent):
         fragment = fragment_at(lane, number)
         if fragment.path < 0:
-            index = quickest_path(lane, fragment.nbytes, time)
+            index = scheduler.fastest_path(lane, fragment.nbytes, fragment.avoided_rails, time)
             if index < 0:
                 return
             fragment.resent = True
-            transmit(lane, index, number, Ack.AWAITED, time)
-    lane.has_orphans = False
+            transmit(lane, index, number, Ack.IMMEDIATE, time)
+    lane.needs_resend = False
 
 
 @compiled
 def release(lane: StripedLane) -> None:
+    """Release the delivered fragments, in order, whose payloads no rail can still read."""
     while lane.released < lane.acknowledged:
         fragment = fragment_at(lane, lane.released)
-        # A second copy may still be waiting to be read, though the first has got through.
-        if fragment.path >= 0 and fragment.borrowed:
+        # One transmission got through, but a rail may still read the payload for another.
+        if fragment.path >= 0 and fragment.outcome >= Sent.BY_REFERENCE:
             path = lane.paths[fragment.path]
-            read_until = path.fetched if fragment.fetched else path.landed
-            if (fragment.resent or path.rail.sends_again) and read_until < fragment.sent_until:
+            read_until = path.acked_fetch if fragment.outcome == Sent.FETCHED else path.acked_bytes
+            if (fragment.resent or path.rail.retransmits) and read_until < fragment.end_offset:
                 return
         if fragment.copied:
             free(fragment.payload)
-        lane.undelivered_bytes -= fragment.plain_bytes or fragment.nbytes
+        lane.undelivered_bytes -= fragment.unpacked_bytes or fragment.nbytes
         lane.released += 1
 
 
 @compiled
-def list_for_tending(lane: StripedLane) -> None:
-    if not lane.listed:
-        lane.listed, lane.next_listed = True, lane.network.listed
-        lane.network.listed = lane
+def activate(lane: StripedLane) -> None:
+    """Put the lane on the list that `progress` runs the timers of."""
+    if not lane.is_active:
+        lane.is_active, lane.next_active = True, lane.network.active
+        lane.network.active = lane
         lane.network.next_timer = 0
 
 
 @compiled
 def fragment_at(lane: StripedLane, number: int) -> Fragment:
-    return view(Fragment, lane.outgoing + number % WINDOW_FRAGMENTS * FRAGMENT_BYTES)
+    place = number % layout.WINDOW_FRAGMENTS
+    return view(Fragment, lane.send_window + place * layout.FRAGMENT_BYTES)

@@ -1,40 +1,42 @@
-"""Builds striped lanes over a set of rails."""
+"""The Python side of the network transport: it owns the rails, and builds lanes over them."""
 
 import os
 import select
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bpcm_transport.lane import TransportError
+from bpcm_transport.lane import Receiver, TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.native.system import MILLISECOND
-from bpcm_transport.network import forecast, receiving, sending, tending
-from bpcm_transport.network.layout import (
-    FRAGMENT_BYTES,
-    LARGEST_FRAGMENT,
-    WINDOW_FRAGMENTS,
-    Network,
-    Path,
-    Rail,
-    StripedLane,
-)
+from bpcm_transport.network import layout, progress, receiving, scheduler, sending
+from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Network, Path, Rail, StripedLane
 
 MOST_RAILS = 63
+#: How long the peer must answer elsewhere before a failed, or never working, path counts as dead.
 DEAD_AFTER, NEVER_UP_AFTER = 300 * MILLISECOND, 2000 * MILLISECOND
 
 
+class RailBinding(NamedTuple):
+    """The fields of `Rail` that tie a rail to its transport. A driver is opened with them."""
+
+    arrive: int
+    network: int
+    bit: int
+
+
 class RailDriver(Protocol):
-    """What a network transport provides for each rail."""
+    """Owns one rail. See `ucx.rail` and `ethernet.rail`."""
 
     @property
     def state(self) -> Rail: ...
 
     #: What a peer passes to its own rail's `connect`.
     address: bytes
-    #: One is readable when the armed rail has work.
+    #: One of these becomes readable when the armed rail has work.
     descriptors: set[int]
     transport: str
     #: The TCP addresses that it listens on.
@@ -45,21 +47,20 @@ class RailDriver(Protocol):
         """Whether it can send from GPU memory and receive into it."""
 
     def register(self, address: int, nbytes: int) -> None:
-        """Prepare memory that will be used again and again."""
+        """Register memory with the NIC ahead of its use."""
 
-    def land_on_device(self, address: int, nbytes: int) -> None:
-        """Payloads from a peer's GPU are to land in this GPU memory."""
+    def receive_into_device(self, address: int, nbytes: int) -> None:
+        """Use this GPU memory as receive buffers for payloads from peers' GPUs."""
 
     def close(self) -> None: ...
 
 
 class Route(NamedTuple):
-    """Both ends of a lane must list its routes in the same order."""
+    """Describes a path. Both ends of a lane must list its routes in the same order."""
 
     rail: str
     remote: bytes
-    #: What the rail is thought to carry, until it is measured.
-    bytes_per_second: float | None = None
+    bytes_per_second: float | None = None  # the initial bandwidth estimate
     standby: bool = False
 
 
@@ -68,66 +69,70 @@ class PathReport(NamedTuple):
     rail: str
     transport: str
     up: bool
-    #: It has stayed down while the peer answered elsewhere.
-    dead: bool
+    dead: bool  # the path has stayed down while the peer answered on another
     failures: int
     bytes_sent: int
-    #: None until it has carried enough to tell.
-    bytes_per_second: float | None
+    bytes_per_second: float | None  # None until the path has carried enough to be measured
 
 
-class Striping:
-    def __init__(self, job: int, rank: int, size: int, skips_zeros: bool) -> None:
+class NetworkTransport:
+    def __init__(
+        self, job: int, rank: int, size: int, skips_zeros: bool, receiver: Receiver
+    ) -> None:
         self.rails: dict[str, RailDriver] = {}
         self.lanes: dict[int, StripedLane] = {}
         self.routes: dict[int, list[Route]] = {}
-        self._memory: list[object] = []
+        self._receiver = receiver
+        self._remote_addresses: list[object] = []  # kept alive for the paths that point to them
+        #: An eventfd that rings when `connecting_peers` has a new one.
+        self.connection_doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._troubled = np.zeros(size, np.int64)
-        self._callers = np.zeros(size, np.int64)
+        self._connecting = np.zeros(size, np.int64)
         self._events = select.epoll()
         self.state = Network.new(
-            poll=callback(tending.poll),
-            arm=callback(tending.arm),
-            abort=callback(tending.abort),
+            poll=callback(progress.poll),
+            arm=callback(progress.arm),
+            abort=callback(progress.abort),
             descriptor=self._events.fileno(),
             job=job,
             rank=rank,
             size=size,
             rails=Array.new(int, MOST_RAILS),
             lanes=Array.new(int, size),
-            callers=Array.over(int, self._callers),
-            callers_doorbell=os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
+            connecting=Array.over(int, self._connecting),
+            connection_doorbell=self.connection_doorbell,
             troubled=Array.over(int, self._troubled),
-            padding=Array.new(int, forecast.SMALLEST_FRAGMENT // 8),
+            padding=Array.new(int, scheduler.SMALLEST_FRAGMENT // 8),
             skips_zeros=skips_zeros,
-            unpacked=Array.new(int, LARGEST_FRAGMENT // 8),
+            unpacked=Array.new(int, layout.LARGEST_FRAGMENT // 8),
         )
-        self._send = callback(sending.send)
-        self._add_lane = entry_point(tending.add_lane)
+        self._send, self._arrive = callback(sending.send), callback(receiving.arrive)
+        self._add_lane = entry_point(progress.add_lane)
 
-    def add_rail(self, name: str, driver: RailDriver) -> None:
-        index, rail = len(self.rails), driver.state
+    def add_rail(self, name: str, open_driver: Callable[[RailBinding], RailDriver]) -> None:
+        index = len(self.rails)
+        driver = open_driver(RailBinding(self._arrive, self.state.address, 1 << index))
         if index == MOST_RAILS:
             driver.close()
             raise TransportError(f"a rank can use at most {MOST_RAILS} rails")
-        rail.arrive, rail.network = callback(receiving.arrive), self.state.address
-        rail.bit, self.rails[name] = 1 << index, driver
+        self.rails[name] = driver
         for descriptor in driver.descriptors:
             self._events.register(descriptor, select.EPOLLIN)
-        self.state.rails[index] = rail.address
+        self.state.rails[index] = driver.state.address
         self.state.rail_count = index + 1
 
     def make_lane(self, peer: int, routes: Sequence[Route]) -> StripedLane:
-        """It connects once it has a receiver and is passed to `start`."""
-        outgoing = np.zeros(WINDOW_FRAGMENTS * FRAGMENT_BYTES, np.uint8)
+        """The lane begins to connect when it is passed to `start`."""
+        send_window = np.zeros(WINDOW_FRAGMENTS * layout.FRAGMENT_BYTES, np.uint8)
         lane = StripedLane.new(
             peer=peer,
             send=self._send,
+            receiver=self._receiver,
             network=self.state.address,
             paths=Array.new(Path, len(routes) + 1),
             largest_fragment=min(rail.state.largest_fragment for rail in self.rails.values()),
-            outgoing=Array.over(int, outgoing),
-            early=Array.new(int, WINDOW_FRAGMENTS),
+            send_window=Array.over(int, send_window),
+            reorder_buffer=Array.new(int, WINDOW_FRAGMENTS),
         )
         self.lanes[peer], self.routes[peer] = lane, []
         for route in routes:
@@ -135,14 +140,14 @@ class Striping:
         return lane
 
     def add_path(self, peer: int, route: Route) -> None:
-        """A lane that has started has room for one more, and must then be started again."""
+        """A started lane has room for one more path. Pass it to `start` again afterwards."""
         lane, remote = self.lanes[peer], np.frombuffer(route.remote, np.uint8).copy()
-        self._memory.append(remote)
+        self._remote_addresses.append(remote)
         path = lane.paths[lane.path_count]
         path.rail, path.remote = self.rails[route.rail].state, remote.ctypes.data
-        path.forecast.rate = (route.bytes_per_second or 0) / 1e9 or forecast.FIRST_RATE
-        path.forecast.recent_ns = forecast.FIRST_GUESS_WEIGHT
-        path.forecast.recent_bytes = path.forecast.rate * path.forecast.recent_ns
+        path.estimate.rate = (route.bytes_per_second or 0) / 1e9 or scheduler.FIRST_RATE
+        path.estimate.recent_ns = scheduler.FIRST_GUESS_WEIGHT
+        path.estimate.recent_bytes = path.estimate.rate * path.estimate.recent_ns
         path.standby = route.standby
         self.routes[peer].append(route)
         lane.path_count += 1
@@ -150,30 +155,44 @@ class Striping:
     def start(self, lane: StripedLane) -> None:
         self._add_lane(lane.address)
 
-    def callers(self) -> list[int]:
+    def connecting_peers(self) -> list[int]:
         """The peers that are trying to connect to this rank, which has no lane to them yet."""
-        return [peer for peer in np.flatnonzero(self._callers).tolist() if peer not in self.lanes]
+        return [
+            peer for peer in np.flatnonzero(self._connecting).tolist() if peer not in self.lanes
+        ]
 
     def troubled(self) -> set[int]:
-        """The peers to which a path is down, or from which an answer is awaited."""
+        """The peers to which a path is down, or from which an answer is outstanding."""
         return set(np.flatnonzero(self._troubled).tolist())
 
     def undelivered(self) -> list[int]:
-        """The peers that have not yet taken all that was sent to them."""
+        """The peers that have not yet acknowledged all that was sent to them."""
         return [peer for peer, lane in list(self.lanes.items()) if lane.acknowledged < lane.sent]
 
     def is_settled(self) -> bool:
-        """Whether closing now would lose no last word on a rail that sends frames again itself."""
-        paths = (
-            lane.paths[i] for lane in list(self.lanes.values()) for i in range(lane.path_count)
-        )
-        return not any(
-            p.up and p.rail.sends_again and (p.ack_at or p.rail.unconfirmed) for p in paths
-        )
+        """Whether closing now would lose no acknowledgement on a rail that retransmits itself."""
+        lanes = list(self.lanes.values())
+        paths = (lane.paths[index] for lane in lanes for index in range(lane.path_count))
+        retransmitting = (path for path in paths if path.up and path.rail.retransmits)
+        return not any(path.ack_at or path.rail.unacked_packets for path in retransmitting)
+
+    def confirm_alive(self, peer: int) -> None:
+        """Record that the peer is known to be running, so that its silent paths count as failed."""
+        self.lanes[peer].confirmed_alive_at = time.monotonic_ns()
+
+    def silent_since(self, peer: int) -> int:
+        """Since when (`time.monotonic_ns`) an answer from the peer has been outstanding; or 0."""
+        return self.lanes[peer].silent_since
+
+    def has_answered(self, peer: int) -> bool:
+        return self.lanes[peer].heard_at != 0
+
+    def has_working_rail(self, peer: int) -> bool:
+        """Whether a path to the peer is up, other than a standby path."""
+        return self.lanes[peer].paths_up > 0
 
     def has_hung_up(self, peer: int) -> bool:
-        lane = self.lanes[peer]
-        return lane.heard_at != 0 and not any(path.up for path in self.report([peer]))
+        return self.has_answered(peer) and not any(path.up for path in self.report([peer]))
 
     def report(self, peers: Iterable[int] | None = None) -> list[PathReport]:
         return [
@@ -185,7 +204,9 @@ class Striping:
                 _is_dead(self.lanes[peer], path),
                 path.failures,
                 path.payload_bytes_sent,
-                path.forecast.rate * 1e9 if path.forecast.timed_ns > forecast.MEMORY else None,
+                path.estimate.rate * 1e9
+                if path.estimate.timed_ns > scheduler.AVERAGING_TIME
+                else None,
             )
             for peer in list(self.routes if peers is None else peers)
             for index, route in enumerate(self.routes[peer])
@@ -193,11 +214,11 @@ class Striping:
         ]
 
     def close(self) -> None:
-        """After the transport's `abort`. Nothing may be polling."""
+        """Call it after the transport's `abort`, when no thread polls any more."""
         self._events.close()
         for rail in self.rails.values():
             rail.close()
-        os.close(self.state.callers_doorbell)
+        os.close(self.connection_doorbell)
 
 
 def _is_dead(lane: StripedLane, path: Path) -> bool:

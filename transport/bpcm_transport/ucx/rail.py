@@ -1,14 +1,17 @@
-"""Opens a UCX context and worker on one network interface."""
+"""Opens a rail over UCX: a context and workers on one network interface."""
 
 import ctypes
 import os
+import struct
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from bpcm_transport.lane import TransportError
 from bpcm_transport.native.jit import callback, entry_point
 from bpcm_transport.native.structs import Array
 from bpcm_transport.network.layout import LARGEST_FRAGMENT
+from bpcm_transport.network.transport import RailBinding
 from bpcm_transport.ucx import messages, sockets
 from bpcm_transport.ucx.library import libucp, ucxx
 
@@ -43,26 +46,9 @@ _FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
 _SETTLING_SECONDS = 2.0
 _FIXED = ("TLS", "NET_DEVICES", "TCP_PORT_RANGE", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
-
-
-class _HandlerParams(ctypes.Structure):
-    """ucp_am_handler_param_t"""
-
-    _fields_ = (
-        ("mask", ctypes.c_uint64),
-        ("id", ctypes.c_uint),
-        ("flags", ctypes.c_uint32),
-        ("callback", ctypes.c_void_p),
-        ("argument", ctypes.c_void_p),
-    )
-
-
-class _MapParams(ctypes.Structure):
-    """The first fields of ucp_mem_map_params_t."""
-
-    _fields_ = (("mask", ctypes.c_uint64), ("start", ctypes.c_void_p), ("length", ctypes.c_size_t))
-
-
+#: ucp_am_handler_param_t (mask, id, flags, callback, argument), and the start of
+#: ucp_mem_map_params_t (mask, address, length).
+_HANDLER_PARAMS, _MAP_PARAMS = struct.Struct("QIIPP"), struct.Struct("QPN")
 _ALL_HANDLER_FIELDS, _AM_FLAG_WHOLE_MSG, _MAP_ADDRESS_AND_LENGTH = 15, 1, 3
 
 
@@ -70,7 +56,7 @@ class RailSpec(NamedTuple):
     interface: str
     ports: tuple[int, int]
     verbs_device: str | None
-    #: Some rail has RDMA, so this one may have to take over payloads that are in GPU memory.
+    #: Some rail has RDMA, so after a failover this one may have to send payloads from GPU memory.
     for_devices: bool
     #: A peer may be on this machine, and UCX's TCP reaches a local address only by loopback.
     for_local_peers: bool
@@ -87,20 +73,42 @@ class RailSpec(NamedTuple):
         return settings | {"NET_DEVICES": ",".join(devices), "TCP_PORT_RANGE": ports}
 
 
+class UcxContexts:
+    """Keeps the UCX contexts of closed rails for later ones. Any thread may use it.
+
+    UCXX creates contexts without `mt_workers_shared`, so UCX does not lock them. Opening a worker
+    would race with the thread that polls another, so a context serves one rail at a time.
+    """
+
+    def __init__(self) -> None:
+        # By a rail's settings. No lock is needed, as `setdefault`, `pop` and `append` are atomic.
+        self._idle: dict[object, list[Any]] = {}
+
+    def acquire(self, spec: RailSpec) -> Any:
+        with suppress(KeyError, IndexError):
+            return self._idle[frozenset(spec.settings().items())].pop()
+        return _open_context(spec)
+
+    def release(self, spec: RailSpec, context: Any) -> None:
+        self._idle.setdefault(frozenset(spec.settings().items()), []).append(context)
+
+
 class UcxRailDriver:
-    def __init__(self, spec: RailSpec) -> None:
-        self.transport = "rdma" if spec.verbs_device else "tcp"
-        self._context = _open_context(spec)
+    def __init__(self, spec: RailSpec, contexts: UcxContexts, binding: RailBinding) -> None:
+        is_rdma = bool(spec.verbs_device)
+        self.transport = "rdma" if is_rdma else "tcp"
+        self._spec, self._contexts, self._context = spec, contexts, contexts.acquire(spec)
         others = sockets.listeners()
         self._worker = _open_worker(self._context, spec)
         # UCX 1.21 crashes if both ends close a TCP connection while one has data queued. Endpoints
         # therefore belong to a worker of their own, and only the sending end ever closes one.
-        self._sender = self._worker if spec.verbs_device else _open_worker(self._context, spec)
+        self._send_worker = self._worker if is_rdma else _open_worker(self._context, spec)
         self.address = bytes(self._worker.address)
         low, high = spec.ports
         self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
         sockets.keep_accepted_alive(self.listeners)
         self.state = messages.UcxRail.new(
+            **binding._asdict(),
             connect=callback(messages.connect),
             disconnect=callback(messages.disconnect),
             send=callback(messages.send),
@@ -108,50 +116,52 @@ class UcxRailDriver:
             arm=callback(messages.arm),
             on_error=callback(messages.on_error),
             on_fetched=callback(messages.on_fetched),
-            fetch_from=_FETCH_FROM if spec.verbs_device else _LARGEST_TCP_FRAGMENT + 1,
+            fetch_from=_FETCH_FROM if is_rdma else _LARGEST_TCP_FRAGMENT + 1,
             on_sent=callback(messages.on_sent),
-            largest_fragment=LARGEST_FRAGMENT if spec.verbs_device else _LARGEST_TCP_FRAGMENT,
-            copies=not spec.verbs_device,
+            largest_fragment=LARGEST_FRAGMENT if is_rdma else _LARGEST_TCP_FRAGMENT,
+            kernel_copies=not is_rdma,
             worker=self._worker.handle,
-            sender=self._sender.handle,
+            send_worker=self._send_worker.handle,
         )
-        self._free_landings = entry_point(messages.free_landings)
+        self._free_buffers = entry_point(messages.free_buffers)
         for message_id, function in (
             (messages.FROM_HOST, messages.on_host_message),
-            (messages.FROM_DEVICE, messages.on_device_message),
+            (messages.FROM_DEVICE, messages.on_gpu_message),
         ):
             how = _ALL_HANDLER_FIELDS, message_id, _AM_FLAG_WHOLE_MSG
-            handler = _HandlerParams(*how, callback(function), self.state.address)
-            _call("ucp_worker_set_am_recv_handler", self._worker.handle, ctypes.byref(handler))
-        self.descriptors = {_descriptor(worker) for worker in (self._worker, self._sender)}
+            handler = _HANDLER_PARAMS.pack(*how, callback(function), self.state.address)
+            _call("ucp_worker_set_am_recv_handler", self._worker.handle, handler)
+        self.descriptors = {_descriptor(worker) for worker in (self._worker, self._send_worker)}
         self._registered: list[ctypes.c_void_p] = []
 
     def register(self, address: int, nbytes: int) -> None:
-        """UCX's cache then finds any part of this memory registered already."""
-        params, handle = _MapParams(_MAP_ADDRESS_AND_LENGTH, address, nbytes), ctypes.c_void_p()
-        _call("ucp_mem_map", self._context.handle, ctypes.byref(params), ctypes.byref(handle))
+        """UCX's registration cache then covers any part of this memory."""
+        params = _MAP_PARAMS.pack(_MAP_ADDRESS_AND_LENGTH, address, nbytes)
+        handle = ctypes.c_void_p()
+        _call("ucp_mem_map", self._context.handle, params, ctypes.byref(handle))
         self._registered.append(handle)
 
     @property
     def reaches_devices(self) -> bool:
         return self.transport == "rdma" and bool(self._context.cuda_support)
 
-    def land_on_device(self, address: int, nbytes: int) -> None:
-        count = nbytes // LARGEST_FRAGMENT
-        self._landings = Array.new(int, count * messages.LANDING_BYTES // 8)
-        first = messages.Landing(0)
+    def receive_into_device(self, address: int, nbytes: int) -> None:
+        count, stride = nbytes // LARGEST_FRAGMENT, messages.BUFFER_STRUCT_BYTES
+        self._device_buffers = Array.new(int, count * stride // 8)
+        first = messages.ReceiveBuffer(0)
         for index in range(count):
-            landing = messages.Landing(self._landings.address + index * messages.LANDING_BYTES)
-            landing.buffer, landing.on_device = address + index * LARGEST_FRAGMENT, True
-            landing.next, first = first, landing
-        self.state.device_landings = first.address
+            buffer = messages.ReceiveBuffer(self._device_buffers.address + index * stride)
+            buffer.start, buffer.on_device = address + index * LARGEST_FRAGMENT, True
+            buffer.next, first = first, buffer
+        self.state.device_buffers = first.address
 
     def close(self) -> None:
-        del self._worker, self._sender
+        del self._worker, self._send_worker
         while self._registered:
             _call("ucp_mem_unmap", self._context.handle, self._registered.pop())
+        self._contexts.release(self._spec, self._context)
         del self._context
-        self._free_landings(self.state.address)
+        self._free_buffers(self.state.address)
 
 
 def _call(name: str, handle: int, *arguments: object) -> None:

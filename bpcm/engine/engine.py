@@ -1,0 +1,100 @@
+"""The process's engine as Python sees it: its state, its progress thread, and its worlds' slots."""
+
+import os
+import threading
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+
+from bpcm.engine import accept, operations
+from bpcm.engine.driver import Entry
+from bpcm.engine.fastcall import fast_calls
+from bpcm.engine.state import MOST_WORLDS, EngineState, WorldState
+from bpcm.errors import StartupError
+from bpcm_transport.native.jit import callback
+from bpcm_transport.native.structs import Array
+from bpcm_transport.native.system import MICROSECOND
+
+#: The progress thread shares cores with the trainer, so it spins less than a caller that waits.
+BACKGROUND_SPIN = 20 * MICROSECOND
+
+
+class Engine:
+    def __init__(self) -> None:
+        #: For each attached world: how long the progress thread may spin, and its cores.
+        self._wishes: dict[WorldState, tuple[int, Collection[int]]] = {}
+        self._allowed = self._cores = os.sched_getaffinity(0)
+        self._lock = threading.Lock()
+        with ExitStack() as parts:
+            doorbell, alarm = (_eventfd(parts) for _ in range(2))
+            self.state = EngineState.new(
+                advance_world=callback(operations.advance_world),
+                accept_in_operation=callback(accept.accept_in_operation),
+                worlds=Array.new(int, MOST_WORLDS),
+                descriptors=Array.new(int, MOST_WORLDS),
+                doorbell=doorbell,
+                alarm=alarm,
+            )
+            serve, arguments = fast_calls().serve, (Entry.PROGRESS, self.state.address, *[0] * 5)
+            self.thread = threading.Thread(None, serve, "bpcm-progress", arguments, daemon=True)
+            self.thread.start()
+            self._parts = parts.pop_all()
+
+    def attach(self, world: WorldState) -> None:
+        with self._lock:
+            slots = (slot for slot in range(MOST_WORLDS) if not self.state.worlds[slot])
+            if (slot := next(slots, None)) is None:
+                raise StartupError(f"a process can be in at most {MOST_WORLDS} jobs at once")
+            self.state.worlds[slot], self._wishes[world] = world.address, (0, ())
+            self.state.slots_used = max(self.state.slots_used, slot + 1)
+        self.place(world, (), False)
+        self.notify()
+
+    def detach(self, world: WorldState) -> None:
+        """The world must have failed or been halted. Afterwards its transports may be closed."""
+        world.is_closing = True
+        while not world.is_detached:
+            self.notify()
+            time.sleep(0.0002)
+        with self._lock:
+            del self._wishes[world]
+            while self.state.slots_used and not self.state.worlds[self.state.slots_used - 1]:
+                self.state.slots_used -= 1
+            self._grant_wishes()
+
+    def place(self, world: WorldState, cores: Collection[int], has_own_core: bool) -> None:
+        """Put the progress thread where the daemon wants it for this world. No cores means any."""
+        with self._lock:
+            spin = world.spin if has_own_core else min(world.spin, BACKGROUND_SPIN)
+            self._wishes[world] = spin, cores
+            self._grant_wishes()
+
+    def notify(self) -> None:
+        """Have the driver look at the worlds again."""
+        self.state.worlds_changed = True
+        self.wake()
+
+    def wake(self) -> None:
+        os.eventfd_write(self.state.doorbell, 1)
+        os.eventfd_write(self.state.alarm, 1)
+
+    def close(self) -> None:
+        self.state.is_stopping = True
+        self.wake()
+        self.thread.join()
+        self.state.doorbell = self.state.alarm = -1  # a late call must not ring a reused descriptor
+        self._parts.close()
+
+    def _grant_wishes(self) -> None:
+        self.state.background_spin = max((spin for spin, _ in self._wishes.values()), default=0)
+        cores = {core for _, cores in self._wishes.values() for core in cores} or self._allowed
+        if cores != self._cores:
+            self._cores = cores
+            with suppress(OSError):  # the process's cpuset has changed
+                os.sched_setaffinity(self.thread.native_id or 0, cores)
+
+
+def _eventfd(parts: ExitStack) -> int:
+    descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+    parts.callback(os.close, descriptor)
+    return descriptor

@@ -1,1 +1,0 @@
-"""One rank's share of a job: its engine, lanes and control channel."""

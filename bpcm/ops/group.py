@@ -1,0 +1,160 @@
+"""Some of a world's ranks. It picks the plan for each of their operations, and caches schedules."""
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from bpcm.config import Rule
+from bpcm.engine.schedule import Role, TransferMode
+from bpcm.errors import ArgumentError
+from bpcm.kernels.dtypes import require_op
+from bpcm.ops.schedules import BuiltSchedule, Placement, Request, build_schedule
+from bpcm.plan.checker import vet
+from bpcm.plan.collectives import COLLECTIVES
+from bpcm.plan.program import Layout, Program
+from bpcm.plan.registry import Algorithm
+from bpcm.tuning.choice import Choice, Tuned, choose, require_codec
+from bpcm.tuning.space import is_worth_tuning
+from bpcm.world.world import World
+from bpcm_transport.native.float_mode import default_float_mode
+
+MOST_SCHEDULES = 1024
+#: The collective, the reduction, the root, and the arrays' cache key.
+FastCallKey = tuple[str, str, int, bytes]
+#: Takes ranks of the world, and whether to wait for self-tests. Returns the modes that are known.
+FindModes = Callable[[Collection[int], bool], Mapping[int, TransferMode]]
+
+
+class Group:
+    def __init__(
+        self,
+        world: World,
+        ranks: Sequence[int],
+        find_modes: FindModes,
+        *,
+        rank: int | None = None,
+        rules: tuple[Rule, ...] | None = None,
+        never_bounces: bool = False,
+    ) -> None:
+        """`rank` tells the two ends of a send to oneself apart. `rules` also turn tuning off."""
+        self.world, self.ranks, self.size, self._find_modes = world, ranks, len(ranks), find_modes
+        self.rank = ranks.index(world.rank) if rank is None else rank
+        self.layout = Layout.of([world.layout.node_of[rank] for rank in ranks])
+        self.local_ranks = self.layout.nodes[self.layout.node_of[self.rank]]
+        self.rules = world.config.rule if rules is None else rules
+        self._is_tuned = rules is None and world.config.tune != "off"
+        self._gpu_steps_from = 0 if never_bounces else world.config.gpu_paths_from
+        self.schedule = functools.lru_cache(MOST_SCHEDULES)(self._schedule)
+        #: The schedules of blocking calls on NumPy arrays whose arguments have passed the checks.
+        self.fast_calls: dict[FastCallKey, tuple[BuiltSchedule, object]] = {}
+        self.blocks_of = functools.lru_cache(256, typed=True)(self._count_blocks)
+        world.add_cache(self)
+
+    def other(self, ranks: Sequence[int], **options: Any) -> "Group":
+        """Another group of the same world. `ranks` are the world's."""
+        return Group(self.world, ranks, self._find_modes, **options)
+
+    def add_fast_call(self, key: FastCallKey, schedule: BuiltSchedule, *arrays: Any) -> None:
+        if len(self.fast_calls) >= MOST_SCHEDULES:
+            self.fast_calls.clear()
+        self.fast_calls[key] = schedule, [array.dtype for array in arrays if array is not None]
+
+    def forget(self, peer: int | None) -> None:
+        if peer is None:
+            self.fast_calls.clear()
+        elif self.size == 2 and peer in self.ranks:  # only sends run before a self-test is over
+            self.schedule.cache_clear()
+
+    def checked_rank(self, rank: int, role: str) -> int:
+        if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < self.size:
+            raise ArgumentError(f"{role}={rank!r} is not one of the ranks 0 to {self.size - 1}")
+        return operator.index(rank)
+
+    @default_float_mode()  # ranks in different rounding modes could break a tie differently
+    def choice_for(self, request: Request, tuned: Tuned | None = None) -> tuple[Choice, bool]:
+        """Returns the algorithm and its settings, and whether its steps run on the GPU."""
+        collective, codec = COLLECTIVES[request.name], request.codec
+        if codec is not None:
+            require_codec(codec, ArgumentError)
+        if request.dtype != "float32" or request.op not in ("sum", "avg"):
+            codec = "none"
+        what = self.rules, collective, self.layout, request.nbytes
+        choice = choose(*what, False, codec, tuned or Tuned(), self.world.has_one_rail)
+        is_large = request.nbytes * collective.most_blocks(self.size) >= self._gpu_steps_from
+        if request.ordinal is not None and (is_large or choice.codec):
+            return choose(*what, True, codec, tuned or Tuned()), True
+        return choice, False
+
+    def _count_blocks(self, name: str, root: int) -> tuple[int, int]:
+        """How many blocks this rank's input has, and its output."""
+        collective, at_root = COLLECTIVES[name], self.checked_rank(root, "root") == self.rank
+        assert collective.input
+        inputs = collective.input.count(self.size, at_root)
+        return inputs, collective.output.count(self.size, at_root)
+
+    def _schedule(
+        self,
+        name: str,
+        nbytes: int,
+        dtype: str,
+        op: str,
+        root: int,
+        ordinal: int | None,
+        codec: str | None = None,
+        has_residual: bool = False,
+        tuned: Tuned | None = None,
+    ) -> BuiltSchedule:
+        """The arguments are those of a `Request`, which would be slow to make for each call."""
+        world, collective, is_message = self.world, COLLECTIVES[name], name == "message"
+        world.require_running()
+        root = self.checked_rank(root, "root")
+        request = Request(name, nbytes, dtype, op, root, ordinal, codec, has_residual)
+        if collective.reduces:
+            require_op(op, dtype)
+        choice, runs_on_gpu = self.choice_for(request, tuned)
+        gpu = None if ordinal is None else world.gpu(ordinal)
+        program = _record(choice.algorithm, self.rank, self.layout, root)
+        peers = {a.peer: self.ranks[a.peer] for a in program.actions if a.peer is not None}
+        lanes, modes = world.connect(peers.values()), None
+        if runs_on_gpu:
+            # A send must not wait for its receiver, so it is staged until the self-test is over.
+            known = self._find_modes(peers.values(), not is_message)
+            modes = {rank: known.get(peer, TransferMode.STAGED) for rank, peer in peers.items()}
+        place = Placement(
+            role=(Role.RECEIVE if self.rank else Role.SEND) if is_message else Role.COLLECTIVE,
+            ranks=self.size,
+            world_size=world.layout.size,
+            spans_nodes=len(self.layout.nodes) > 1,
+            lanes={rank: lanes[peer] for rank, peer in peers.items()},
+            remote_peers=peers.keys() - self.local_ranks,
+            avoided_rails=self._avoided_rails(choice, root, tuned or Tuned()),
+            gpu=gpu,
+            transfer_modes=modes,
+        )
+        is_tuned = self._is_tuned and is_worth_tuning(collective, self.layout, nbytes)
+        return build_schedule(request, choice, program, place, is_tuned)
+
+    def _avoided_rails(self, choice: Choice, root: int, tuned: Tuned) -> int:
+        network, near = self.world.network, self.world.config.near_rails
+        if not network:
+            return 0
+        if choice.rails:
+            return network.rails_other_than(choice.rails)
+        if tuned.rails == "fast":
+            return network.slowest_rail()[0]
+        if not near or tuned.rails == "all" or len(self.local_ranks) == 1:
+            return 0
+        # Keep to the near rails only if every local rank sends off the node. Otherwise the rails
+        # of those that do not would stay idle.
+        programs = (choice.algorithm.record(rank, self.layout, root) for rank in self.local_ranks)
+        here = {None, *self.local_ranks}
+        all_send = all(any(a.peer not in here and not a.out for a in p.actions) for p in programs)
+        return network.rails_other_than(near) if all_send else 0
+
+
+@functools.lru_cache(256)
+def _record(algorithm: Algorithm, rank: int, layout: Layout, root: int) -> Program:
+    if not algorithm.is_built_in:
+        vet(algorithm, layout, root)
+    return algorithm.record(rank, layout, root)

@@ -1,0 +1,69 @@
+"""What a world's control thread looks after a few times a second: the daemon, and the paths."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from bpcm.background import contained
+from bpcm.config import Config
+from bpcm.control.channel import Channel
+from bpcm.control.protocol import Fallback
+from bpcm.control.watchdog import TICK_SECONDS, Watchdog
+from bpcm.daemon import protocol
+from bpcm.daemon.client import DaemonClient
+from bpcm.engine.handle import WorldHandle
+from bpcm.world.inspector import Inspector
+from bpcm.world.lanes import Lanes
+from bpcm.world.monitor.daemon import DaemonConnection
+from bpcm.world.monitor.fallback import FallbackPaths
+from bpcm.world.monitor.paths import PathWatch
+from bpcm.world.monitor.reporting import Reporter
+
+
+@contextmanager
+def monitoring(
+    channel: Channel,
+    handle: WorldHandle,
+    inspector: Inspector,
+    watchdog: Watchdog,
+    lanes: Lanes,
+    daemon: DaemonClient,
+    config: Config,
+    who: protocol.Register,
+) -> Iterator[list[int]]:
+    """Yields a list that always holds the descriptor of the daemon's connection, if it has one."""
+    network, thread = lanes.network, channel.thread
+    reporter = Reporter(channel, handle, inspector, watchdog, network)
+    connection = DaemonConnection(thread, handle, reporter, daemon, config, who)
+    ticks: list[Callable[[], None]] = [connection.tick]
+    tasks: list[asyncio.Task[None]] = []
+
+    async def tick() -> None:
+        while not channel.member.failure:
+            await asyncio.sleep(TICK_SECONDS)
+            for each in ticks:
+                with contained(each.__qualname__):
+                    each()
+
+    # Both of these run on the control thread, so that it is not in the middle of a tick.
+    async def start() -> None:
+        await connection.start()
+        tasks.append(thread.supervise("monitoring", tick()))
+        if network:
+            tasks.append(thread.supervise("accepting a peer", lanes.accept_peers()))
+            fallback = FallbackPaths(channel, network, lanes.want, handle.engine.wake)
+            channel.member.subscribe(Fallback, fallback.on_message)
+            ticks.extend([PathWatch(channel, network).tick, fallback.tick])
+
+    async def stop() -> None:
+        channel.member.subscribe(Fallback, lambda _: None)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await connection.stop()
+
+    thread.run(start())
+    try:
+        yield connection.descriptors
+    finally:
+        thread.run(stop())

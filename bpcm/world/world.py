@@ -1,0 +1,214 @@
+"""Puts a world together, and takes it apart again."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Protocol
+from weakref import WeakSet
+
+from bpcm.addresses import local_address_towards
+from bpcm.config import Config
+from bpcm.control.channel import Channel, this_machine
+from bpcm.control.protocol import EndpointInfo, ErrorReport, pack, unpack
+from bpcm.control.rendezvous import Rendezvous
+from bpcm.control.watchdog import Watchdog
+from bpcm.cuda.gpu import Gpu
+from bpcm.daemon import protocol
+from bpcm.engine.handle import WorldHandle
+from bpcm.engine.runner import Runner
+from bpcm.errors import ArgumentError, BpcmError, ConfigError, StartupError
+from bpcm.plan.program import Layout
+from bpcm.runtime import Runtime
+from bpcm.world.draining import await_delivery, finish_pending
+from bpcm.world.exiting import close_at_exit
+from bpcm.world.failure import Failure
+from bpcm.world.inspector import Inspector
+from bpcm.world.lanes import Lanes
+from bpcm.world.monitor import monitoring
+from bpcm.world.network import Network
+from bpcm.world.ordering import Ordering
+from bpcm_transport.lane import Lane, TransportError
+from bpcm_transport.shm.transport import SharedMemory
+
+CLOSED = "the communicator is closed"
+
+
+class Cache(Protocol):
+    def forget(self, peer: int | None) -> None:
+        """Drop the schedules that depend on the path to this peer. With None, drop fast calls."""
+
+
+class World:
+    def __init__(
+        self, runtime: Runtime, rendezvous: Rendezvous, config: Config, shared: dict[str, str]
+    ) -> None:
+        """`shared` holds the settings that all ranks must agree on."""
+        self.rank, self.config, self._runtime = rendezvous.rank, config, runtime
+        self.daemon = runtime.daemon_client(config)
+        #: Why new calls are refused. Operations that were started go on while `_is_running`.
+        self.ended: str | None = None
+        self._is_running, self._stopping = True, threading.RLock()
+        self._first_to_close, self._opening_gpu = threading.Lock(), threading.Lock()
+        self._caches: WeakSet[Cache] = WeakSet()
+        #: By sequence id, state that must outlive its communicator, such as a tuner.
+        self.kept: dict[int, Any] = {}
+        self._gpu: Gpu | None = None
+        # The parts are closed in the opposite order.
+        with ExitStack() as parts:
+            engine = parts.enter_context(runtime.engine())
+            self._channel = channel = Channel(rendezvous, config, shared)
+            parts.callback(channel.close)
+            self.layout = layout = Layout(tuple(channel.job.node_of))
+            self._local_ranks = layout.nodes[layout.node_of[self.rank]]
+            # Beside a poll of the network, yielding costs nothing, and may help other jobs.
+            yields = len(layout.nodes) > 1 or len(self._local_ranks) > len(os.sched_getaffinity(0))
+            self._handle = handle = WorldHandle(engine, layout.size, config.spin, yields)
+            self.sequences, self.peers = handle.sequences, handle.peers
+            self._inspector = Inspector(self.rank, channel.job, handle)
+            parts.callback(lambda: channel.leave(self._inspector.goodbye()))
+            self.failure = Failure(channel, handle, self._inspector)
+            self.runner = Runner(handle, self.failure)
+            self.ordering = Ordering(self.runner, self.failure.supervised)
+            watchdog = Watchdog(channel, config, self._inspector)
+            self._gpu_parts = parts.enter_context(ExitStack())  # rails must let go of its memory
+            try:
+                self._open_lanes(parts, watchdog)
+            except (TransportError, ConfigError, OSError) as error:
+                kind = ConfigError if isinstance(error, ConfigError) else StartupError
+                problem = kind(f"{channel.job.describe(self.rank)} cannot start: {error}")
+                channel.report(ErrorReport.of(problem))
+                raise problem from error
+            self._parts = parts.pop_all()
+        self._cancel_exit_hook = close_at_exit(self)
+
+    def _open_lanes(self, parts: ExitStack, watchdog: Watchdog) -> None:
+        config, channel, handle, job = self.config, self._channel, self._handle, self._channel.job
+        request = self._registration()
+        given = self.daemon.register(request)
+        self.network = network = None
+        if len(self.layout.nodes) > 1:
+            contexts = self._runtime.ucx_contexts
+            self.network = network = Network(channel, config, given, self.daemon, contexts, handle)
+            parts.callback(network.close)
+        ours = network.info if network else EndpointInfo(this_machine(), [])
+        ready = channel.thread.run(channel.member.join(ours, pack(given.tuned)))
+        #: What the tuner starts from. It is the same on all ranks, apart from the topology.
+        self.topology, self.has_near_rails = given.topology, ready.has_near_rails
+        self.has_one_rail = ready.most_rails == 1
+        self.tuned = unpack(ready.tuned, dict[str, protocol.Tuning]) or {}
+
+        wiring = handle.engine.state.doorbell, config.startup_timeout, handle.state
+        self.shm = SharedMemory(job.job, job.secret, self.rank, self._local_ranks, *wiring)
+        parts.callback(self.shm.close)
+        self.failure.after_halting(self.shm.withdraw)
+        self._lanes = Lanes(channel, handle, self.shm, network, self.failure)
+        parts.enter_context(self.runner.running())
+        watched = channel, handle, self._inspector, watchdog, self._lanes, self.daemon, config
+        self._daemon_sockets = parts.enter_context(monitoring(*watched, request))
+
+    def _registration(self) -> protocol.Register:
+        config, job, spans_nodes = self.config, self._channel.job, len(self.layout.nodes) > 1
+        name = config.job_name or os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0]).name
+        return protocol.Register(
+            job.job,
+            name.encode(errors="replace").decode()[:256],
+            self.rank,
+            self.layout.size,
+            config.rails,
+            local_address_towards(job.coordinator_host) if spans_nodes else None,
+            config.link_rails,
+        )
+
+    def connect(self, ranks: Iterable[int]) -> Mapping[int, Lane]:
+        """Make sure that there is a lane to each of these ranks. Returns all lanes, by rank."""
+        if new := {rank for rank in ranks if rank not in self._handle.lanes}:
+            self.require_running()
+            self._lanes.connect(new)
+        return self._handle.lanes
+
+    def gpu(self, ordinal: int | None = None) -> Gpu:
+        """This rank's GPU, which the first `ordinal` that is given decides."""
+        with self._opening_gpu:
+            if not self._gpu:
+                assert ordinal is not None
+                self._gpu = gpu = Gpu(self._runtime.cuda_context(ordinal))
+                self._gpu_parts.callback(gpu.close)
+                self._handle.add_device(gpu.state, gpu.context.driver.describe)
+        if ordinal not in (None, self._gpu.context.ordinal):
+            raise ArgumentError(
+                f"this array is on GPU {ordinal}, but rank {self.rank} has been using GPU "
+                f"{self._gpu.context.ordinal}; a rank has one GPU"
+            )
+        return self._gpu
+
+    def spawn(self, name: str, body: Callable[[], object]) -> threading.Thread:
+        """Start a helper thread. Closing waits for it, and it fails the world if it raises."""
+        return self.failure.spawn(name, body, is_helper=True)
+
+    def add_cache(self, cache: Cache) -> None:
+        self._caches.add(cache)
+
+    def forget_cached(self, peer: int | None) -> None:
+        for cache in list(self._caches):
+            cache.forget(peer)
+
+    def require_open(self) -> None:
+        if self.ended:
+            raise BpcmError(self.ended)
+
+    def require_running(self) -> None:
+        """Unlike new calls, the later steps of started operations may still run during `close`."""
+        if not self._is_running:
+            self.require_open()
+
+    def close(self, finish_work: bool = True) -> None:
+        """Raises the failure of an asynchronous operation, if the program has not been given it."""
+        if self.ended or not self._first_to_close.acquire(blocking=False):
+            with self._stopping:
+                if self._is_running and not finish_work:  # another thread is finishing the work
+                    self.failure.interrupted()
+            return
+        self._cancel_exit_hook()
+        unreported = None
+        with self._parts:
+            try:
+                if finish_work:
+                    self.failure.join_helpers()
+                self._end(CLOSED)
+                self._inspector.begin_closing(self.ordering.deferred_labels)
+                if finish_work:
+                    unreported = self._finish_work()
+            finally:
+                self._end(CLOSED)  # in case the wait above was interrupted
+                with self._stopping:
+                    self._is_running = False
+                if self._inspector.is_busy() if finish_work else self._inspector.pending():
+                    self.failure.interrupted()
+                self.failure.close(BpcmError(CLOSED))
+        if unreported:
+            raise unreported
+
+    def disown(self) -> None:
+        """Make the world unusable in a forked child, without disturbing the parent."""
+        reason = (
+            f"this communicator belongs to process {os.getppid()}; a forked child cannot use it"
+        )
+        self._end(reason)
+        self._is_running, self._stopping = False, threading.RLock()
+        self.runner.disown(reason)
+        self._channel.disown(self._daemon_sockets)
+
+    def _finish_work(self) -> BpcmError | None:
+        has_failed = finish_pending(self.ordering, self._inspector.messages)
+        self.failure.join_helpers()
+        if self.network:
+            await_delivery(self.network.transport, self._channel, self.config.timeout)
+        return self.failure.error(True) if has_failed and not self.failure.was_raised else None
+
+    def _end(self, reason: str) -> None:
+        self.ended = reason
+        self.kept.clear()
+        self.forget_cached(None)  # a fast call would skip `require_open`
