@@ -18,6 +18,9 @@ from bpcm.engine.work import Work
 from bpcm.errors import BpcmError
 from bpcm.torch import internals, ordering
 
+#: A callback on a complete future runs at once. Deeper in a chain than this it is deferred, as if
+#: the future were still pending, because a long chain of quick operations would overflow the stack.
+MOST_NESTED_CALLBACKS = 16
 _log = logging.getLogger("bpcm")
 
 
@@ -34,6 +37,8 @@ class Dependencies(NamedTuple):
 class _RunningCallback(threading.local):
     #: The communicators whose errors the running callback has read; None outside a callback.
     seen: list[Communicator] | None = None
+    #: How many callbacks are running inside each other.
+    depth = 0
 
 
 _callback = _RunningCallback()
@@ -42,10 +47,11 @@ _callback = _RunningCallback()
 def _run_callback(callback: Callable[[Any], Any], future: Any, seen: list[Communicator]) -> Any:
     """Errors that the callback reads count as reported to the program only if it returns."""
     outer, _callback.seen = _callback.seen, seen
+    _callback.depth += 1
     try:
         result = callback(future)
     finally:
-        _callback.seen = outer
+        _callback.seen, _callback.depth = outer, _callback.depth - 1
     while seen:
         seen.pop().note_reported()
     return result
@@ -171,7 +177,7 @@ class OrderedFuture(torch.futures.Future[Any]):
             torch.futures.Future.add_done_callback(self, internals.untraced(lambda _: callback()))
 
         comms, works, _ = self.depends_on
-        if self.done():
+        if self.done() and _callback.depth < MOST_NESTED_CALLBACKS:
             if comms:
                 ordering.wait(*comms)
             run()

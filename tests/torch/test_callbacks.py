@@ -305,8 +305,9 @@ def chain_of_callbacks(length):
     program.check(length)
 
 
-def test_a_long_chain_of_callbacks():
-    run(chain_of_callbacks, 2, 1000)
+@pytest.mark.parametrize("ranks", [1, 2])  # on one rank, nearly every future is complete at once
+def test_a_long_chain_of_callbacks(ranks):
+    run(chain_of_callbacks, ranks, 1000)
 
 
 def drop_a_failing_chain(handled):
