@@ -9,7 +9,7 @@ _logged: set[tuple[str, type[Exception]]] = set()
 
 
 @contextmanager
-def contained(what: str) -> Iterator[None]:
+def log_failures(what: str) -> Iterator[None]:
     """Swallows exceptions. Each kind is logged only once, as the work may be retried often."""
     try:
         yield
@@ -21,6 +21,6 @@ def contained(what: str) -> Iterator[None]:
 
 def in_background(name: str, body: Callable[[], object]) -> threading.Thread:
     name = f"bpcm-{name}"
-    thread = threading.Thread(None, contained(f"the thread {name}")(body), name, daemon=True)
+    thread = threading.Thread(None, log_failures(f"the thread {name}")(body), name, daemon=True)
     thread.start()
     return thread

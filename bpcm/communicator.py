@@ -280,8 +280,12 @@ class Communicator:
         """A future has given the program the world's failure, so closing need not raise it."""
         self._world.failure.mark_raised()
 
-    def locally(
-        self, action: Callable[[], None], reads: Sequence[Any], writes: Sequence[Any], later: bool
+    def run_local(
+        self,
+        action: Callable[[], None],
+        reads: Sequence[Any],
+        writes: Sequence[Any],
+        async_op: bool,
     ) -> Work | None:
         """Run a local copy that is part of a collective, in order with the pending operations."""
         if not self._ordering.pending:
@@ -289,7 +293,7 @@ class Communicator:
             return None
         regions = ([region_of(as_buffer(x)) for x in arrays] for arrays in (reads, writes))
         access = Access(next(regions), next(regions), None, self._submitter.sequence)
-        if later:
+        if async_op:
             return self._ordering.start(access, action)
         self._ordering.wait_for_turn(access)
         action()

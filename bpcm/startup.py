@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from bpcm.communicator import Communicator
 from bpcm.config import load_config
-from bpcm.control.channel import decline
+from bpcm.control.channel import report_startup_error
 from bpcm.control.launch import read_launch
 from bpcm.control.rendezvous import Rendezvous, for_launch
 from bpcm.daemon.rails import require_interfaces
@@ -45,7 +45,7 @@ def join(
         shared = shared_settings(loaded)
     except ConfigError as error:
         with suppress(BpcmError):
-            decline(rendezvous, error)
+            report_startup_error(rendezvous, error)
         raise
     world = World(current_runtime(), rendezvous, loaded, shared)
     gpu_paths = GpuPaths(world)

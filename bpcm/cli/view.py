@@ -7,7 +7,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bpcm.daemon.reports import JobStatus, NodeStatus, RailStatus, RailUse, RankReport, RankStatus
+from bpcm.daemon.reports import (
+    JobStatus,
+    NodeStatus,
+    RailReport,
+    RailStatus,
+    RankReport,
+    RankStatus,
+)
 
 MOST_RANKS_SHOWN = 16
 HostsAndRanks = list[tuple[str, RankStatus]]
@@ -63,7 +70,7 @@ def _rails(nodes: list[NodeStatus]) -> RenderableType:
     return Group(rails, *problems)
 
 
-def _rail_state(rail: RailStatus, uses: list[RailUse]) -> str:
+def _rail_state(rail: RailStatus, uses: list[RailReport]) -> str:
     dead_paths, in_use = sum(use.paths_dead for use in uses), any(use.paths_up for use in uses)
     if rail.address is None:
         return "down"

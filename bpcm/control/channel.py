@@ -19,7 +19,7 @@ from bpcm.control.thread import ControlThread
 from bpcm.errors import BpcmError, ConfigError, StartupError
 
 #: How long a rank that cannot start stays, to tell the others why.
-DECLINE_SECONDS = 2.0
+STARTUP_ERROR_SECONDS = 2.0
 
 
 def this_machine() -> str:
@@ -27,11 +27,11 @@ def this_machine() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
-def decline(rendezvous: Rendezvous, error: BpcmError) -> None:
+def report_startup_error(rendezvous: Rendezvous, error: BpcmError) -> None:
     """Tell the other ranks that this one cannot start, so that they need not wait for it."""
     text = f"rank {rendezvous.rank} on {socket.gethostname()} cannot start: {error}"
     problem = ErrorReport(type(error).__name__, text)
-    rendezvous.meet(_hello(rendezvous, None, {}, DECLINE_SECONDS, problem), lambda _: problem)
+    rendezvous.meet(_hello(rendezvous, None, {}, STARTUP_ERROR_SECONDS, problem), lambda _: problem)
 
 
 class Channel:

@@ -16,7 +16,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from bpcm.addresses import endpoint
 from bpcm.control import protocol
-from bpcm.control.diagnosis import absentees, diagnose, positions_of_leavers, subject
+from bpcm.control.diagnosis import absent_ranks, diagnose, positions_of_departed, subject
 from bpcm.control.thread import ControlThread
 from bpcm.errors import RankDiedError, StartupError, name_ranks
 
@@ -142,8 +142,8 @@ class Coordinator:
                 self._send([rank], protocol.Endpoints(endpoints, gone))
             case protocol.Stalled():
                 self._inquire(message)
-            case protocol.Answer(stream, number, position):
-                if inquiry := self._inquiries.get((stream, number)):
+            case protocol.Answer(sequence, number, position):
+                if inquiry := self._inquiries.get((sequence, number)):
                     inquiry.note(rank, position)
             case protocol.Fallback(target=target) if target in self._identities:
                 self._send([target], message)
@@ -152,7 +152,7 @@ class Coordinator:
                 self._someone_went()
 
     def _inquire(self, stall: protocol.Stalled) -> None:
-        key = stall.stream, stall.number
+        key = stall.sequence, stall.number
         self._has_optional_stalls |= stall.is_optional and stall.timeout < math.inf
         if running := self._inquiries.get(key):
             running.stall = max(running.stall, stall, key=lambda s: s.seconds / s.timeout)
@@ -170,8 +170,8 @@ class Coordinator:
             seconds = ANSWER_SECONDS if inquiry.silent and not self._dead else 0
             await asyncio.wait_for(inquiry.answered.wait(), seconds)
         stall = inquiry.stall
-        del self._inquiries[stall.stream, stall.number]
-        positions = inquiry.positions | positions_of_leavers(self._left, stall)
+        del self._inquiries[stall.sequence, stall.number]
+        positions = inquiry.positions | positions_of_departed(self._left, stall)
         silent = inquiry.silent - self._left.keys()
         outcome = diagnose(stall, positions, self._dead, silent, self.job)
         if isinstance(outcome, protocol.ErrorReport) and outcome.error:
@@ -181,8 +181,10 @@ class Coordinator:
             self._send([stall.rank], outcome)
         if stall.is_optional:
             return
-        lagging = (sorted(ranks)[:MOST_LAGGING] for ranks in (absentees(stall, positions), silent))
-        finding = protocol.Finding(stall.stream, stall.number, subject(stall), *lagging)
+        lagging = (
+            sorted(ranks)[:MOST_LAGGING] for ranks in (absent_ranks(stall, positions), silent)
+        )
+        finding = protocol.Finding(stall.sequence, stall.number, subject(stall), *lagging)
         self._send([stall.rank] if stall.message else sorted(inquiry.positions), finding)
 
     def announce_failure(self, failure: protocol.ErrorReport) -> None:

@@ -32,7 +32,7 @@ def diagnose(
     job: JobInfo,
 ) -> ErrorReport | GiveUp | None:
     """Returns None if nothing is known to be wrong yet. `silent` ranks did not answer a query."""
-    what, absent = subject(stall), absentees(stall, positions)
+    what, absent = subject(stall), absent_ranks(stall, positions)
     if dead:
         text = f"{_name(dead, job)} died without closing its communicator, so {what}"
         return ErrorReport.of(errors.RankDiedError(f"{text}, cannot finish"))
@@ -46,7 +46,7 @@ def diagnose(
     if left and not (stall.message and len(left) < len(stall.members or ())):
         if stall.is_optional:
             text = f"{job.describe(stall.rank)} has started {what}, which cannot finish"
-            return GiveUp(stall.stream, f"{text}: {_name(left, job)} has left the job")
+            return GiveUp(stall.sequence, f"{text}: {_name(left, job)} has left the job")
         text = f"{_name(left, job)} left the job without calling {what}"
         text += f"; {job.describe(stall.rank)} is in it"
         return ErrorReport.of(errors.RankAbsentError(text))
@@ -65,7 +65,7 @@ def subject(stall: Stalled) -> str:
     return f"a {operation}" if stall.message else f"operation {stall.number}, {operation}"
 
 
-def absentees(stall: Stalled, positions: Mapping[int, Position]) -> dict[int, Position]:
+def absent_ranks(stall: Stalled, positions: Mapping[int, Position]) -> dict[int, Position]:
     """The ranks that have not called their part of the operation."""
     if not (message := stall.message):
         return {rank: at for rank, at in positions.items() if at.called <= stall.number}
@@ -118,12 +118,12 @@ def _likeliest_cause(
     return errors.NetworkError(f"{waited}, and no data moves: {'; '.join(waits[:_MOST_NAMED])}")
 
 
-def positions_of_leavers(left: Mapping[int, Goodbye], stall: Stalled) -> dict[int, Position]:
+def positions_of_departed(left: Mapping[int, Goodbye], stall: Stalled) -> dict[int, Position]:
     """Ranks that have left cannot be queried, so their positions come from their `Goodbye`."""
     positions = {}
     for rank in left.keys() if stall.members is None else left.keys() & stall.members:
         goodbye = left[rank]
-        called = goodbye.called.get(stall.stream, UNKNOWN_COUNT if goodbye.has_forgotten else 0)
+        called = goodbye.called.get(stall.sequence, UNKNOWN_COUNT if goodbye.has_forgotten else 0)
         traffic = goodbye.traffic.get(stall.rank, Traffic())
         positions[rank] = Position(called, has_left=True, traffic=traffic)
     return positions

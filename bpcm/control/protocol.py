@@ -160,7 +160,7 @@ class Position(msgspec.Struct):
 
 class Stalled(Message):
     rank: int
-    stream: int
+    sequence: int
     number: int
     #: None: the whole job. For a message, the ranks that can be at its other end.
     members: list[int] | None
@@ -168,7 +168,7 @@ class Stalled(Message):
     seconds: float
     warning_after: float
     timeout: float
-    #: If it is about a send or a receive. `stream` then stands for that one operation.
+    #: If it is about a send or a receive. `sequence` then stands for that one operation.
     message: MessageStall | None = None
     #: Nobody waits for it, so it is no failure if its peers have left.
     is_optional: bool = False
@@ -177,19 +177,19 @@ class Stalled(Message):
 class GiveUp(Message):
     """An optional operation cannot finish, as its peers have left."""
 
-    stream: int
+    sequence: int
     text: str
 
 
 class Inquiry(Message):
-    stream: int
+    sequence: int
     number: int
     #: For a message, the rank that is stalled.
     asker: int | None = None
 
 
 class Answer(Message):
-    stream: int
+    sequence: int
     number: int
     position: Position
 
@@ -197,7 +197,7 @@ class Answer(Message):
 class Finding(Message):
     """Who is holding an operation up. It is no error, but `bpcm status` shows it."""
 
-    stream: int
+    sequence: int
     number: int
     operation: str
     #: Ranks that have not called it, and ranks that do not answer.

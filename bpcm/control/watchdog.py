@@ -15,7 +15,7 @@ from bpcm.config import Config
 from bpcm.control import protocol
 from bpcm.control.channel import Channel
 from bpcm.control.coordinator import ANSWER_SECONDS
-from bpcm.control.diagnosis import diagnose, positions_of_leavers
+from bpcm.control.diagnosis import diagnose, positions_of_departed
 
 TICK_SECONDS = 0.2
 #: A stall is first reported after this long, which finds mismatches and ranks that have gone.
@@ -122,23 +122,23 @@ class Watchdog:
             member.send(report)
             return
         own = self._watched.position(key, number, self._rank)
-        positions = {self._rank: own} | positions_of_leavers(member.leavers, report)
+        positions = {self._rank: own} | positions_of_departed(member.leavers, report)
         dead, silent = [0] * member.has_coordinator_died, [0] * (not member.has_lost_coordinator)
         if outcome := diagnose(report, positions, dead, silent, self._job):
             member.handle(outcome)
 
     def _answer(self, inquiry: protocol.Inquiry) -> None:
-        position = self._watched.position(inquiry.stream, inquiry.number, inquiry.asker)
-        self._member.send(protocol.Answer(inquiry.stream, inquiry.number, position))
+        position = self._watched.position(inquiry.sequence, inquiry.number, inquiry.asker)
+        self._member.send(protocol.Answer(inquiry.sequence, inquiry.number, position))
 
     def _note_finding(self, finding: protocol.Finding) -> None:
-        self.findings[finding.stream] = finding
+        self.findings[finding.sequence] = finding
         if len(self.findings) > MOST_FINDINGS:
             del self.findings[next(iter(self.findings))]
 
     def _give_up(self, message: protocol.GiveUp) -> None:
         logging.getLogger("bpcm").warning("%s", message.text)
-        self._watched.give_up(message.stream)
+        self._watched.give_up(message.sequence)
 
     def _recheck(self, _: protocol.Recheck) -> None:
         self._has_rank_gone = True

@@ -12,7 +12,7 @@ Few = msgspec.Meta(max_length=64)
 MOST_SPANS = 1000
 
 
-class RailUse(msgspec.Struct):
+class RailReport(msgspec.Struct):
     """One rank's use of one rail."""
 
     transport: Name
@@ -42,7 +42,7 @@ class RankReport(msgspec.Struct):
     waiting: Amount
     lagging: Annotated[list[Lag], Few]
     failure: Text | None
-    rails: Annotated[dict[Name, RailUse], Few]
+    rails: Annotated[dict[Name, RailReport], Few]
     #: The cores that the daemon has pinned the rank's progress thread to.
     cores: list[int]
 

@@ -22,7 +22,7 @@ BACKGROUND_SPIN = 20 * MICROSECOND
 class Engine:
     def __init__(self) -> None:
         #: For each attached world: how long the progress thread may spin, and its cores.
-        self._wishes: dict[WorldState, tuple[int, Collection[int]]] = {}
+        self._placements: dict[WorldState, tuple[int, Collection[int]]] = {}
         self._allowed = self._cores = os.sched_getaffinity(0)
         self._lock = threading.Lock()
         with ExitStack() as parts:
@@ -45,7 +45,7 @@ class Engine:
             slots = (slot for slot in range(MOST_WORLDS) if not self.state.worlds[slot])
             if (slot := next(slots, None)) is None:
                 raise StartupError(f"a process can be in at most {MOST_WORLDS} jobs at once")
-            self.state.worlds[slot], self._wishes[world] = world.address, (0, ())
+            self.state.worlds[slot], self._placements[world] = world.address, (0, ())
             self.state.slots_used = max(self.state.slots_used, slot + 1)
         self.place(world, (), False)
         self.notify()
@@ -57,17 +57,17 @@ class Engine:
             self.notify()
             time.sleep(0.0002)
         with self._lock:
-            del self._wishes[world]
+            del self._placements[world]
             while self.state.slots_used and not self.state.worlds[self.state.slots_used - 1]:
                 self.state.slots_used -= 1
-            self._grant_wishes()
+            self._apply_placements()
 
     def place(self, world: WorldState, cores: Collection[int], has_own_core: bool) -> None:
         """Put the progress thread where the daemon wants it for this world. No cores means any."""
         with self._lock:
             spin = world.spin if has_own_core else min(world.spin, BACKGROUND_SPIN)
-            self._wishes[world] = spin, cores
-            self._grant_wishes()
+            self._placements[world] = spin, cores
+            self._apply_placements()
 
     def notify(self) -> None:
         """Have the driver look at the worlds again."""
@@ -85,9 +85,9 @@ class Engine:
         self.state.doorbell = self.state.alarm = -1  # a late call must not ring a reused descriptor
         self._parts.close()
 
-    def _grant_wishes(self) -> None:
-        self.state.background_spin = max((spin for spin, _ in self._wishes.values()), default=0)
-        cores = {core for _, cores in self._wishes.values() for core in cores} or self._allowed
+    def _apply_placements(self) -> None:
+        self.state.background_spin = max((spin for spin, _ in self._placements.values()), default=0)
+        cores = {core for _, cores in self._placements.values() for core in cores} or self._allowed
         if cores != self._cores:
             self._cores = cores
             with suppress(OSError):  # the process's cpuset has changed

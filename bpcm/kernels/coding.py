@@ -27,7 +27,7 @@ from bpcm_transport.native.float_mode import default_float_mode
 from bpcm_transport.native.jit import inlined
 from bpcm_transport.native.primitives import move_bytes, stack_page, stack_words, zero_bytes
 
-JOBS = ("encode", "decode", "round")
+KERNEL_KINDS = ("encode", "decode", "round")
 load, store = accessors("float32")
 
 

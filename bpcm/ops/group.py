@@ -10,7 +10,7 @@ from bpcm.engine.schedule import Role, TransferMode
 from bpcm.errors import ArgumentError
 from bpcm.kernels.dtypes import require_op
 from bpcm.ops.schedules import BuiltSchedule, Placement, Request, build_schedule
-from bpcm.plan.checker import vet
+from bpcm.plan.checker import check_before_use
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.program import Layout, Program
 from bpcm.plan.registry import Algorithm
@@ -156,5 +156,5 @@ class Group:
 @functools.lru_cache(256)
 def _record(algorithm: Algorithm, rank: int, layout: Layout, root: int) -> Program:
     if not algorithm.is_built_in:
-        vet(algorithm, layout, root)
+        check_before_use(algorithm, layout, root)
     return algorithm.record(rank, layout, root)

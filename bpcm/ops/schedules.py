@@ -22,7 +22,7 @@ from bpcm.engine.schedule import (
     TransferMode,
 )
 from bpcm.errors import ArgumentError, ConfigError
-from bpcm.kernels.coding import JOBS, codec_kernels
+from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.kernels.reductions import kernel
 from bpcm.ops.tables import Partition, Tables
 from bpcm.plan.codecs import Codec
@@ -184,9 +184,11 @@ def _codec_kernels(codec: Codec, gpu: Gpu | None, has_residual: bool, at: int) -
     if gpu:
         if not codec.cuda:
             raise ArgumentError(f"the codec {codec.name} has no CUDA code")
-        sources = {job: gpu_kernels.codec_source(codec.cuda, codec.values, job) for job in JOBS}
-        kernels = {job: gpu.context.kernel(source) for job, source in sources.items()}
-    encode, decode, round_ = (kernels[job] for job in JOBS)
+        sources = {
+            kind: gpu_kernels.codec_source(codec.cuda, codec.values, kind) for kind in KERNEL_KINDS
+        }
+        kernels = {kind: gpu.context.kernel(source) for kind, source in sources.items()}
+    encode, decode, round_ = (kernels[kind] for kind in KERNEL_KINDS)
     return CodecKernels.new(
         plain_bytes=codec.plain_bytes,
         encode=encode,

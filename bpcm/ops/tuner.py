@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from bpcm.background import contained
+from bpcm.background import log_failures
 from bpcm.daemon import protocol
 from bpcm.engine.ids import sequence_id
 from bpcm.engine.sequences import Retention, Scope, SequenceHandle
@@ -23,9 +23,9 @@ from bpcm.ops.group import Group
 from bpcm.ops.schedules import OPERATION_BYTES, BuiltSchedule, Request
 from bpcm.plan.collectives import COLLECTIVES
 from bpcm.plan.cost import Workload
-from bpcm.tuning.choice import Tuned, default_pipeline, offers
+from bpcm.tuning.choice import Tuned, default_segment_and_window, ranked_algorithms
 from bpcm.tuning.search import search
-from bpcm.tuning.space import Evidence, Space
+from bpcm.tuning.space import Measurement, Space
 from bpcm_transport.native.float_mode import default_float_mode
 
 MOST_SEARCHES = 256
@@ -57,12 +57,12 @@ class Tuner:
             if len(self._searches) > MOST_SEARCHES:
                 self._searches.popitem(last=False)
         self._searches.move_to_end(request)
-        return self._group.schedule(*request, self._searches[request].turn.settings)
+        return self._group.schedule(*request, self._searches[request].experiment.settings)
 
     def settings(self) -> dict[Request, tuple[Tuned, bool]]:
         """What each operation runs with now, and whether its search has settled."""
         return {
-            key: (s.turn.settings, s.turn.steps > 1 and s.settled)
+            key: (s.experiment.settings, s.experiment.steps > 1 and s.settled)
             for key, s in self._searches.items()
         }
 
@@ -92,7 +92,7 @@ class Tuner:
         address = figures.ctypes.data
         self._world.runner.run(self._sequence, schedule, address, address, 0, figures, 0)
         for each, seconds in zip(due, figures[1:].tolist(), strict=True):
-            each.advance(Evidence(max(seconds, 1e-9), -figures[0]))
+            each.advance(Measurement(max(seconds, 1e-9), -figures[0]))
 
 
 class _Search:
@@ -115,17 +115,17 @@ class _Search:
             if space.admits(earlier):
                 start, usual = earlier, known.seconds_per_byte * request.nbytes
         self.settled, self._steps = usual is not None, 0
-        self._turns = search(space, start, usual, self._store)
-        self.turn = next(self._turns)
+        self._experiments = search(space, start, usual, self._store)
+        self.experiment = next(self._experiments)
 
     def count_step(self) -> bool:
         """Returns whether the current settings have run long enough to be judged."""
         self._steps += 1
-        return self._steps >= self.turn.steps
+        return self._steps >= self.experiment.steps
 
     @default_float_mode()
-    def advance(self, evidence: Evidence) -> None:
-        self.turn, self._steps = self._turns.send(evidence), 0
+    def advance(self, measurement: Measurement) -> None:
+        self.experiment, self._steps = self._experiments.send(measurement), 0
 
     def _store(self, best: Tuned, seconds: float) -> None:
         assert best.segment
@@ -142,8 +142,8 @@ class _Search:
                 )
 
         if world.daemon.present and self._group.local_ranks[0] == self._group.rank:
-            with contained("keeping what the tuner has found"):
-                world.spawn("history", contained("the thread bpcm-history")(tell_daemon))
+            with log_failures("keeping what the tuner has found"):
+                world.spawn("history", log_failures("the thread bpcm-history")(tell_daemon))
 
 
 def _space_of(group: Group, request: Request) -> tuple[Space, Tuned]:
@@ -157,7 +157,7 @@ def _space_of(group: Group, request: Request) -> tuple[Space, Tuned]:
     if "algorithm" not in choice.sources and (
         group.world.config.tune == "all" or (any_order and not choice.codec)
     ):
-        estimates = offers(collective, group.layout, request.nbytes, bool(choice.codec))
+        estimates = ranked_algorithms(collective, group.layout, request.nbytes, bool(choice.codec))
         names = [each.name for seconds, each in estimates[:4] if seconds < 1.5 * estimates[0][0]]
     # Every peer may need a staging buffer, or have two segments buffered.
     most = max(OPERATION_BYTES // group.size, choice.segment)
@@ -169,6 +169,8 @@ def _space_of(group: Group, request: Request) -> tuple[Space, Tuned]:
         group.world.has_near_rails,
     )
     # A rule's window may differ between ranks, so the search starts from the default.
-    window = default_pipeline(collective, group.layout, on_gpu, group.world.has_one_rail)[1]
+    window = default_segment_and_window(collective, group.layout, on_gpu, group.world.has_one_rail)[
+        1
+    ]
     rails = "near" if group.world.has_near_rails else "all"
     return space, Tuned(next(iter(names), None), choice.segment, window, rails)

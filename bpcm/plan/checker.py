@@ -23,7 +23,7 @@ class PlanError(ConfigError):
 
 
 @functools.lru_cache(256)
-def vet(algorithm: Algorithm, layout: Layout, root: int) -> None:
+def check_before_use(algorithm: Algorithm, layout: Layout, root: int) -> None:
     """Checks a third-party algorithm before its first use. Raises PlanError if it is wrong."""
     check(algorithm, first_ranks_of(layout), root % MAX_CHECKED_RANKS)
 

@@ -196,7 +196,7 @@ class BpcmGroup(GroupBase):
             with torch.inference_mode(writes[0].is_inference()):
                 action()
 
-        self.comm.locally(on_current_stream(writes[0], run), reads, writes, async_op)
+        self.comm.run_local(on_current_stream(writes[0], run), reads, writes, async_op)
 
     def _copy_in(self, async_op: bool, target: Tensor, source: Tensor) -> None:
         if (wanted := target.numel()) != (given := source.numel()):
@@ -208,7 +208,7 @@ class BpcmGroup(GroupBase):
         blocks = [*blocks]  # the program may refill its list before the copy
         copy = partial(copy_tensors, blocks, received, wait=True)
         sources = [received] if isinstance(received, Tensor) else received
-        return self.comm.locally(copy, sources, blocks, async_op) if blocks else None
+        return self.comm.run_local(copy, sources, blocks, async_op) if blocks else None
 
     def _flatten(self, async_op: bool, blocks: Tensors) -> Tensor:
         blocks = [*blocks]  # the program may refill its list before the copy

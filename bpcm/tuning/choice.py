@@ -67,9 +67,9 @@ def choose(
             f"{sources['algorithm']}: {algorithm} computes the same sum on several ranks, so it "
             f"cannot be used with the codec {coding.name}"
         )
-    segment, window = default_pipeline(collective, layout, on_gpu, one_rail)
+    segment, window = default_segment_and_window(collective, layout, on_gpu, one_rail)
     return Choice(
-        algorithm or offers(collective, layout, nbytes, bool(coding))[0][1],
+        algorithm or ranked_algorithms(collective, layout, nbytes, bool(coding))[0][1],
         found.get("segment") or tuned.segment or segment,
         found.get("window") or tuned.window or window,
         found.get("rails"),
@@ -78,7 +78,7 @@ def choose(
     )
 
 
-def offers(
+def ranked_algorithms(
     collective: Collective, layout: Layout, nbytes: int, coded: bool
 ) -> list[tuple[float, registry.Algorithm]]:
     """Returns the cost model's estimates, best first. `coded` keeps those that allow a codec."""
@@ -92,7 +92,7 @@ def require_codec(name: str, error: type[BpcmError], where: str = "") -> None:
         raise error(f"{where}codec = {name!r} is unknown; {hint}")
 
 
-def default_pipeline(
+def default_segment_and_window(
     collective: Collective, layout: Layout, on_gpu: bool, one_rail: bool
 ) -> tuple[int, int]:
     """Returns (segment, window): sized for the cache on one node, and to fill the rails beyond."""

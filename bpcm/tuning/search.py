@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 from bpcm.tuning.choice import Tuned
-from bpcm.tuning.space import Evidence, Space
+from bpcm.tuning.space import Measurement, Space
 
 #: Steps to run before measuring, while the rails' bandwidth estimates converge.
 WARM_UP = 6
@@ -36,22 +36,22 @@ class Experiment(NamedTuple):
 
 def search(
     space: Space, best: Tuned, usual: float | None, settle: Callable[[Tuned, float], None]
-) -> Generator[Experiment, Evidence, None]:
+) -> Generator[Experiment, Measurement, None]:
     """`usual` is `best`'s time in an earlier job, if any. `settle` gets each search's result."""
-    evidence = yield Experiment(best, WARM_UP)
+    measurement = yield Experiment(best, WARM_UP)
     while True:
-        is_short = evidence.seconds < MIN_SECONDS
-        if is_short or (usual and (yield from _is_unchanged(best, usual, evidence))):
-            evidence = yield Experiment(best, WATCH_EVERY)
+        is_short = measurement.seconds < MIN_SECONDS
+        if is_short or (usual and (yield from _is_unchanged(best, usual, measurement))):
+            measurement = yield Experiment(best, WATCH_EVERY)
             continue
-        recent = deque([evidence.seconds], maxlen=5)
+        recent = deque([measurement.seconds], maxlen=5)
         for _ in range(2):
-            recent.append((evidence := (yield Experiment(best))).seconds)
+            recent.append((measurement := (yield Experiment(best))).seconds)
         # Noise can make a good candidate lose, so one that was close is compared a second time.
         comparisons, steps = Counter({best: MAX_COMPARISONS}), 0
         while steps < MAX_STEPS:
-            evidence = evidence._replace(seconds=statistics.median(recent))
-            neighbours = space.neighbours(best, evidence)
+            measurement = measurement._replace(seconds=statistics.median(recent))
+            neighbours = space.neighbours(best, measurement)
             candidate = min(neighbours, key=comparisons.__getitem__, default=best)
             if comparisons[candidate] >= MAX_COMPARISONS:
                 break
@@ -62,12 +62,12 @@ def search(
             if has_won:
                 best, recent = candidate, deque(times, maxlen=5)
         settle(best, usual := statistics.median(recent))
-        evidence = yield Experiment(best, WATCH_EVERY)
+        measurement = yield Experiment(best, WATCH_EVERY)
 
 
 def _compare(
     candidate: Tuned, best: Tuned, recent: deque[float]
-) -> Generator[Experiment, Evidence, tuple[list[float], bool]]:
+) -> Generator[Experiment, Measurement, tuple[list[float], bool]]:
     """Returns the candidate's times and whether it won. Alternating exposes both to any noise."""
     times: list[float] = []
     lead = 0
@@ -82,14 +82,14 @@ def _compare(
 
 
 def _is_unchanged(
-    best: Tuned, usual: float, evidence: Evidence
-) -> Generator[Experiment, Evidence, bool]:
+    best: Tuned, usual: float, measurement: Measurement
+) -> Generator[Experiment, Measurement, bool]:
     # A rail that was left out may have recovered, and only using it can show that.
     with_all_rails = Experiment(best._replace(rails="all"))
-    if best.rails == "fast" and (yield with_all_rails).seconds < evidence.seconds:
+    if best.rails == "fast" and (yield with_all_rails).seconds < measurement.seconds:
         return False
     for _ in range(3):
-        if usual / CHANGE < evidence.seconds < usual * CHANGE:
+        if usual / CHANGE < measurement.seconds < usual * CHANGE:
             return True
-        evidence = yield Experiment(best)
+        measurement = yield Experiment(best)
     return False

@@ -26,7 +26,7 @@ def is_worth_tuning(collective: Collective, layout: Layout, nbytes: int) -> bool
     return large and layout.size > 1 and not collective.rooted and collective.name != "message"
 
 
-class Evidence(NamedTuple):
+class Measurement(NamedTuple):
     seconds: float
     #: The slowest rail's share of a rank's bandwidth, as the maximum over ranks. 1 for one rail.
     slowest_rail: float = 1
@@ -52,13 +52,13 @@ class Space:
             and tuned.rails in ("all", "near", "fast")
         )
 
-    def neighbours(self, best: Tuned, evidence: Evidence) -> list[Tuned]:
+    def neighbours(self, best: Tuned, measurement: Measurement) -> list[Tuned]:
         """Returns the candidates that differ from `best` in one setting, most promising first."""
-        limit = self._overhead(best, evidence) + TOLERANCE
-        admitted = filter(self.admits, self._changes(best, evidence))
-        return [each for each in admitted if self._overhead(each, evidence) <= limit]
+        limit = self._overhead(best, measurement) + TOLERANCE
+        admitted = filter(self.admits, self._changes(best, measurement))
+        return [each for each in admitted if self._overhead(each, measurement) <= limit]
 
-    def _changes(self, best: Tuned, evidence: Evidence) -> Iterator[Tuned]:
+    def _changes(self, best: Tuned, measurement: Measurement) -> Iterator[Tuned]:
         assert best.segment
         assert best.window
         w = self.workload
@@ -66,7 +66,7 @@ class Space:
             yield best._replace(rails="all")
             if self.has_near_rails:
                 yield best._replace(rails="near")
-            if evidence.slowest_rail < MAX_SHARE_LEFT_OUT:
+            if measurement.slowest_rail < MAX_SHARE_LEFT_OUT:
                 yield best._replace(rails="fast")
         most_slices = max(self.nbytes // w.size // best.segment, 1)
         window = min(best.window, most_slices)
@@ -78,12 +78,12 @@ class Space:
                 yield best._replace(segment=int(best.segment * factor) // KIB * KIB)
         yield from (best._replace(algorithm=name) for name in self.algorithms)
 
-    def _overhead(self, tuned: Tuned, evidence: Evidence) -> float:
+    def _overhead(self, tuned: Tuned, measurement: Measurement) -> float:
         """Estimates the fraction of the time lost to per-message overhead and a small window."""
         assert tuned.segment
         assert tuned.window
-        w, rate = self.workload, self.nbytes / evidence.seconds
+        w, rate = self.workload, self.nbytes / measurement.seconds
         medium = w.local if w.nodes == 1 else w.network
-        overhead = medium.overhead * self.nbytes / tuned.segment / evidence.seconds
+        overhead = medium.overhead * self.nbytes / tuned.segment / measurement.seconds
         needed = min(rate * ROUND_TRIP, self.nbytes / w.size) if w.nodes > 1 else 0
         return overhead + max(needed / (tuned.window * tuned.segment) - 1, 0)

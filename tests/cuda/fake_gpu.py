@@ -18,7 +18,7 @@ import numpy as np
 
 from bpcm.buffers import numpy_dtype
 from bpcm.cuda import driver, kernels
-from bpcm.kernels.coding import JOBS, codec_kernels
+from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.kernels.dtypes import DTYPES
 from bpcm.kernels.reductions import kernel
 from bpcm.plan.codecs import codecs
@@ -197,7 +197,7 @@ class FakeCuda:
 def build(source, architecture):
     """In place of machine code, the address of the host's kernel."""
     assert architecture == 89
-    for codec, job in itertools.product(codecs().values(), JOBS):
+    for codec, job in itertools.product(codecs().values(), KERNEL_KINDS):
         if source == kernels.codec_source(codec.cuda or "", codec.values, job):
             return struct.pack("q", codec_kernels(codec.name, codec.body, codec.values)[job])
     cases = ((d.name, op) for d in DTYPES.values() for op in d.ops)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bpcm.cuda import kernels
-from bpcm.kernels.coding import JOBS, codec_kernels
+from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.plan.codecs import codecs
 from tests.conftest import require
 from tests.kernels.test_kernels import CASES, any_bits, apply, bits
@@ -81,7 +81,7 @@ def test_same_bits_as_the_host_kernel(on_the_host, name, op):
 def test_a_codec_gives_the_host_kernels_bits(name, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "THREADS", 1)  # which need not wait for each other
     codec, source = codecs()[name], ""
-    for job in JOBS:
+    for job in KERNEL_KINDS:
         code = kernels.codec_source(codec.cuda, codec.values, job).replace("reduce(", f"do_{job}(")
         source += f"namespace n_{job} {{ {code} }}\n"
     library = built_for_the_host(source, 1, tmp_path)

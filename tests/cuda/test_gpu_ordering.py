@@ -132,7 +132,7 @@ def receiver_stops():
         comm.broadcast(receiver := np.array([os.getpid()]), 1)
         x = gpu.array(ramp(comm.rank, 100_000))
         if comm.rank == 0:
-            time.sleep(0.3)  # its grants come in
+            time.sleep(0.3)  # its clear-to-sends come in
             os.kill(receiver[0], signal.SIGSTOP)
             threading.Timer(0.3, os.kill, [receiver[0], signal.SIGCONT]).start()
         comm.broadcast(x)

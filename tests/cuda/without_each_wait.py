@@ -6,18 +6,18 @@ from testbed.mutation import run_mutated
 
 #: The file, the wait, what takes its place, and the tests to try.
 WAITS = {
-    "for the producer": ("engine/staging.py", "not invoke(device.has_passed, device.address, op.after)", "False", "every_path"),
-    "for the producer, with early data": ("engine/steps.py", "return not op.after", "return True", "every_path"),
-    "for the producer, with a mirror": ("engine/mirroring.py", "invoke(device.has_passed, device.address, op.after)", "True", "through_the_host"),
-    "for a mirror to fill": ("engine/mirroring.py", "device.released < op.copy", "False", "through_the_host"),
-    "for a mirror to empty": ("engine/mirroring.py", "0 < op.copy <= device.released", "True", "through_the_host"),
-    "for the stage to fill": ("engine/staging.py", "has_run(op.call, cursor.staging)", "True", "every_path"),
-    "for the lane to release a stage": ("engine/staging.py", "link.peer.lane.released >= cursor.ticket", "True", "network_has_read"),
-    "for the peer's kernel to read a stage": ("engine/staging.py", "cursor.receipted == cursor.sends", "True", "reused"),
-    "for a kernel, before its receipt": ("engine/slices.py", "has_run(call, cursor.using)", "True", "reused"),
-    "for the last kernel": ("engine/slices.py", "has_run(op.call, part.last_command)", "True", "every_path"),
-    "for room to land": ("cuda/commands.py", "end - device.landing_released > LANDING_BYTES", "False", "reused"),
-    "for a kernel, before a loan ends": ("cuda/commands.py", "= device.loan, device.landing_end", "= view(Loan, 0), device.landing_end", "reused"),
+    "for the producer": ("engine/gpu_memory.py", "not invoke(device.has_passed, device.address, op.event)", "False", "every_path"),
+    "for the producer, with early data": ("engine/steps.py", "return not op.event", "return True", "every_path"),
+    "for the producer, with a bounce buffer": ("engine/gpu_memory.py", "is_due and invoke(device.has_passed, device.address, op.event)", "is_due", "through_the_host"),
+    "for a bounce buffer to fill": ("engine/gpu_memory.py", "device.completed < op.bounce_command", "False", "through_the_host"),
+    "for a bounce buffer to empty": ("engine/gpu_memory.py", "0 < op.bounce_command <= bounce.device.completed", "True", "through_the_host"),
+    "for a staging buffer to fill": ("engine/sending.py", "has_run(schedule, cursor.staging_command)", "True", "every_path"),
+    "for the lane to release a staging buffer": ("engine/sending.py", "edge.lane.released >= cursor.ticket", "True", "network_has_read"),
+    "for the peer's kernel to read a staging buffer": ("engine/sending.py", "cursor.consumed_by_peer == sends", "True", "reused"),
+    "for a kernel, before its credit": ("engine/slices.py", "has_run(op.schedule, cursor.reading_command)", "True", "reused"),
+    "for the last kernel": ("engine/slices.py", "has_run(op.schedule, slice_.last_command)", "True", "every_path"),
+    "for room in the upload ring": ("cuda/commands.py", "end - device.upload_freed > UPLOAD_BYTES", "False", "reused"),
+    "for a kernel, before its receive buffer is reused": ("cuda/commands.py", "    record = device.commands[device.issued %", "    ref = view(BufferRef, 0)\n    record = device.commands[device.issued %", "reused"),
     "for the stream, on failure": ("cuda/commands.py", "invoke(device.cuStreamSynchronize, device.stream)", "0", "fault_is_named"),
 }  # fmt: skip
 

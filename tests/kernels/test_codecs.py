@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import bpcm
 from bpcm.cuda import kernels
-from bpcm.kernels.coding import JOBS, codec_kernels
+from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.plan import registry
 from bpcm.plan.codecs import codecs, sums_once
 from bpcm.plan.program import Layout
@@ -43,7 +43,9 @@ def noise(seed, count):
 def test_kernels_round_as_the_reference_does(name, values):
     codec, x = codecs()[name], np.array(values, "f4")
     addresses = codec_kernels(name, codec.body, codec.values)
-    encode, decode, round_ = (ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(addresses[j]) for j in JOBS)
+    encode, decode, round_ = (
+        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(addresses[j]) for j in KERNEL_KINDS
+    )
     wire = np.full(-(-len(x) // codec.values) * 64 + 1, 77, np.uint8)
     decoded, direct, residual = np.full((3, len(x) + 1), 77, "f4")
     residual[:-1] = 0
@@ -58,7 +60,7 @@ def test_kernels_round_as_the_reference_does(name, values):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_cuda_code_compiles(name):
-    for job in JOBS:
+    for job in KERNEL_KINDS:
         source = kernels.codec_source(codecs()[name].cuda, codecs()[name].values, job)
         assert kernels.build(source, 80).startswith(b"\x7fELF")
 

@@ -14,7 +14,7 @@ import torch
 from llvmlite import ir
 
 import bpcm
-from bpcm.kernels.coding import JOBS, codec_kernels
+from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.kernels.reductions import kernel
 from bpcm.plan.codecs import codecs
 from bpcm_transport.native import float_mode
@@ -100,7 +100,7 @@ def test_arithmetic_on_the_weights_stays_inside_the_switch():
 def test_codecs(name):
     codec = codecs()[name]
     kernels = codec_kernels(name, codec.body, codec.values)
-    for job in JOBS:
+    for job in KERNEL_KINDS:
         operands = [noise(seed, "float32") for seed in range(3)]
         require_same_bits_in_every_mode(kernels[job], operands, operands[0].nbytes, 0, 0, 0)
 

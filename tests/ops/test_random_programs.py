@@ -31,7 +31,7 @@ def test_a_few_programs_make_every_call_both_blocking_and_not(name):
     for seed in range(5):
         for actions in generate(seed, 3, interface, FEATURES).actions:
             starts = [action for action in actions if isinstance(action, Start)]
-            seen |= {(str(start.step.form), start.manner == "blocking") for start in starts}
+            seen |= {(str(start.step.form), start.mode == "blocking") for start in starts}
     forms = [*map(str, interface.FORMS), "barrier", "messages", "race"]
     assert seen == {(form, blocks) for form in forms for blocks in (False, True)}
 

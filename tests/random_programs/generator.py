@@ -21,7 +21,7 @@ class _Generator:
     def __init__(self, seed, size, interface, features):
         self._seed, self._features, self._rng = seed, features, random.Random(seed)
         self._ranks = range(size)
-        self._manners = [
+        self._modes = [
             m for m in ("wait", "wait", "poll", "callback") if m not in interface.LACKS
         ]
         self._groups = [list(self._ranks)]
@@ -92,12 +92,12 @@ class _Generator:
     def _start(self, rank, step, may_block):
         rng, me, is_barrier = self._rng, step.members.index(rank), step.form.name == "barrier"
         blocks = may_block and rng.random() < (0.7 if is_barrier else 0.25)
-        manner = "blocking" if blocks else rng.choice(self._manners)
+        mode = "blocking" if blocks else rng.choice(self._modes)
         calls = [] if step.is_collective else self._calls(step, me, in_order=blocks)
         if not (calls or step.is_collective):
             return
         batched = not blocks and bool(calls) and rng.random() < 0.4
-        self._actions[rank].append(Start(step, manner, calls, batched))
+        self._actions[rank].append(Start(step, mode, calls, batched))
         self._pending[rank].start(step)
         # The receiver of a race puts what it got in order, before another step can use it.
         if blocks or (step.form.name == "race" and me == step.root):

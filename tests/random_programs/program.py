@@ -134,10 +134,10 @@ class Step:
 
 
 class Start(NamedTuple):
-    """`manner` is "blocking", or how the end is learnt: "wait", "poll" or "callback"."""
+    """`mode` is "blocking", or how the end is learnt: "wait", "poll" or "callback"."""
 
     step: Step
-    manner: str
+    mode: str
     #: For messages: each transfer with "send" or "recv", in the order of the calls.
     calls: list[tuple[Transfer, str]]
     batched: bool
@@ -174,7 +174,7 @@ class Program(NamedTuple):
 
 def describe(action, rank):
     match action:
-        case Start(step, manner, calls, batched):
+        case Start(step, mode, calls, batched):
             if calls:
                 details = "; ".join(_describe_message(*call) for call in calls)
             else:
@@ -184,7 +184,7 @@ def describe(action, rank):
                     f"{step.op}, " * bool(step.op) + f"root {step.root}, " * step.form.has_root
                 )
                 details += f"in {ins}, out {outs}"
-            where = f"on group {step.group} {step.members} ({manner}{', batched' * batched})"
+            where = f"on group {step.group} {step.members} ({mode}{', batched' * batched})"
             return f"step {step.number}: {step.form} {where}: {details}"
         case Wait(number):
             return f"wait for step {number}"

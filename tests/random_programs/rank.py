@@ -55,14 +55,14 @@ class Rank:
             self._history.append(action)
 
     def _start(self, start):
-        step, async_op = start.step, start.manner != "blocking"
+        step, async_op = start.step, start.mode != "blocking"
         if step.is_collective:
             handles = self._interface.collective(step, async_op)
         else:
             handles = self._post(start, async_op)
         if step.number in self._waited:  # otherwise only BPCM refers to the handles and arrays
             called = threading.Semaphore(0)
-            for handle in handles if start.manner == "callback" else ():
+            for handle in handles if start.mode == "callback" else ():
                 handle.add_done_callback(lambda _: called.release())
             self._started[step.number] = start, handles, called
 
@@ -81,16 +81,16 @@ class Rank:
         ]
 
     def _wait(self, start, handles, called):
-        running = [] if start.manner == "blocking" and start.step.is_collective else handles
+        running = [] if start.mode == "blocking" and start.step.is_collective else handles
         for handle in running:
-            if start.manner == "callback":
+            if start.mode == "callback":
                 called.acquire()
-            elif start.manner == "poll":
+            elif start.mode == "poll":
                 while not handle.done():
                     time.sleep(0.0001)
             elif hasattr(handle, "wait"):  # a blocking message gave its result instead
                 handle.wait()
-        self._seen_done = handles if start.manner in ("poll", "callback") else []
+        self._seen_done = handles if start.mode in ("poll", "callback") else []
         received = [
             (message, handle if isinstance(handle, int) else self._interface.sender(handle))
             for (message, direction), handle in zip(start.calls, handles, strict=False)

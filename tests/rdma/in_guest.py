@@ -201,7 +201,7 @@ def as_nobody(folder):
         return transports(comm), comm.has_daemon
 
 
-def borrow_a_port():
+def ask_for_a_port():
     os.seteuid(65534)
     assert open_port("a2", DEFAULT_SOCKET)[0].getsockname()[0] == "bpcm0"
     os.seteuid(0)
@@ -251,7 +251,7 @@ def test_the_unit_runs_under_systemd():
         eventually(lambda: seen() == [("nobody", {1e7})] * 2)
         assert (show("MainPID"), show("StatusText")) == (str(first.pid), "reloaded")
 
-        run(borrow_a_port, 1)
+        run(ask_for_a_port, 1)
 
         first.suspend()
         eventually(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", 120)

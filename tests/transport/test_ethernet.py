@@ -145,7 +145,7 @@ def unprivileged_job(folder):
 
 
 def stranger(daemon):
-    """What a user gets out of a lent socket, while another job is busy on the rail."""
+    """What a user gets out of a socket from the daemon, while another job is busy on the rail."""
     os.seteuid(65534)  # which leaves it no capability
     with pytest.raises(bpcm.ConfigError, match="mgmt is not one of the daemon's link-layer rails"):
         open_port("mgmt", daemon)

@@ -17,7 +17,7 @@ from bpcm.plan.cost import Workload
 from bpcm.plan.program import Layout
 from bpcm.tuning.choice import KIB, MIB, Tuned
 from bpcm.tuning.search import search
-from bpcm.tuning.space import Evidence, Space
+from bpcm.tuning.space import Measurement, Space
 from testbed.daemons import Daemon
 from testbed.ranks import run
 from tests.cli.test_commands import BPCM, call, succeed
@@ -48,7 +48,7 @@ def steps(networks, start=START, usual=None, seed=0):
         end = len(taken) + 300
         while len(taken) < end:
             taken += [turn.settings] * turn.steps
-            turn = turns.send(Evidence(seconds(turn.settings) * chance.uniform(0.99, 1.02), 0.1))
+            turn = turns.send(Measurement(seconds(turn.settings) * chance.uniform(0.99, 1.02), 0.1))
     return taken
 
 

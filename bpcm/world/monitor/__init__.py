@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from bpcm.background import contained
+from bpcm.background import log_failures
 from bpcm.config import Config
 from bpcm.control.channel import Channel
 from bpcm.control.protocol import Fallback
@@ -42,7 +42,7 @@ def monitoring(
         while not channel.member.failure:
             await asyncio.sleep(TICK_SECONDS)
             for each in ticks:
-                with contained(each.__qualname__):
+                with log_failures(each.__qualname__):
                     each()
 
     # Both of these run on the control thread, so that it is not in the middle of a tick.

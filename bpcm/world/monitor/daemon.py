@@ -13,7 +13,7 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from bpcm.background import contained
+from bpcm.background import log_failures
 from bpcm.config import Config
 from bpcm.control.thread import ControlThread
 from bpcm.daemon import protocol
@@ -101,7 +101,7 @@ class DaemonConnection:
         while True:
             data = await self._socket.recv()
             # A message that cannot be read is from a newer daemon.
-            with contained("answering the daemon"), suppress(ValueError):
+            with log_failures("answering the daemon"), suppress(ValueError):
                 match protocol.unpack(data, protocol.Reply):
                     case protocol.Policy() as policy if self._connected:
                         self._daemon.note_presence(True)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from bpcm.background import contained
+from bpcm.background import log_failures
 from bpcm.control.channel import Channel
 from bpcm.control.protocol import Fallback, RailEndpoint
 from bpcm.errors import BpcmError
@@ -60,7 +60,7 @@ class FallbackPaths:
                 self._send(peer, "ask")
 
     def on_message(self, message: Fallback) -> None:
-        with contained("falling back on the management network"):
+        with log_failures("falling back on the management network"):
             if not self._channel.member.failure:
                 self._handle(message)
 

@@ -6,7 +6,7 @@ from itertools import islice
 from bpcm.control.channel import Channel
 from bpcm.control.watchdog import Watchdog
 from bpcm.daemon.protocol import Policy
-from bpcm.daemon.reports import Lag, RailUse, RankReport
+from bpcm.daemon.reports import Lag, RailReport, RankReport
 from bpcm.engine.handle import WorldHandle
 from bpcm.world.inspector import Inspector
 from bpcm.world.monitor.meter import Meter
@@ -38,7 +38,7 @@ class Reporter:
         rails, paths = {}, self._network.transport.report() if self._network else []
         for name, rail in self.rails.items():
             own = [path for path in paths if path.rail == name]
-            rails[name] = RailUse(
+            rails[name] = RailReport(
                 rail.transport,
                 rail.state.sent_bytes,
                 0 if failure else self.meter.bytes_per_second(name),
@@ -63,9 +63,9 @@ class Reporter:
         job, me, pending = self._channel.job, self._channel.rank, self._inspector.pending()
         for found in self._watchdog.findings.values():
             absent, silent = found.absent, found.silent
-            if self._inspector.position(found.stream, found.number).called <= found.number:
+            if self._inspector.position(found.sequence, found.number).called <= found.number:
                 absent, silent = [me] * (me in absent), []
-            elif found.stream not in pending or pending[found.stream].number != found.number:
+            elif found.sequence not in pending or pending[found.sequence].number != found.number:
                 continue
             else:
                 absent = [rank for rank in absent if rank != me]
