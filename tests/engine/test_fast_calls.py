@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bpcm
+from bpcm import ndarray
 from bpcm.ops.group import MOST_SCHEDULES
 from testbed.ranks import run
 from tests.support import UFUNCS, ramp
@@ -89,3 +90,10 @@ def refused_after_a_lookalike():
 
 def test_what_is_refused_stays_refused():
     run(refused_after_a_lookalike, 2)
+
+
+def test_another_array_layout_is_refused(monkeypatch):
+    ndarray.check_layout()
+    monkeypatch.setattr(ndarray.Ndarray, "dtype", ndarray.Ndarray.FIELDS["base"])
+    with pytest.raises(bpcm.StartupError, match=r"NumPy .* layout"):
+        ndarray.check_layout()

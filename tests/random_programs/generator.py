@@ -21,9 +21,7 @@ class _Generator:
     def __init__(self, seed, size, interface, features):
         self._seed, self._features, self._rng = seed, features, random.Random(seed)
         self._ranks = range(size)
-        self._modes = [
-            m for m in ("wait", "wait", "poll", "callback") if m not in interface.LACKS
-        ]
+        self._modes = [m for m in ("wait", "wait", "poll", "callback") if m not in interface.LACKS]
         self._groups = [list(self._ranks)]
         if "subgroups" in features:
             order = list if "permuted" in features else sorted

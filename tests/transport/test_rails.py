@@ -90,3 +90,21 @@ def test_every_rail_with_a_partner_in_its_subnet_is_used(ours, theirs):
     shared = set(ours) & set(theirs) or {0, 1, 2}
     assert {i for i, _ in pairs} == {i for i, subnet in enumerate(ours) if subnet in shared}
     assert {j for _, j in pairs} == {j for j, subnet in enumerate(theirs) if subnet in shared}
+
+
+def mostly_zeros():
+    with bpcm.init() as comm:
+        parts = np.zeros((2, 600_000), np.float32)
+        parts[:, ::1000] = np.arange(1, 601) * [[1], [-1]]
+        for _ in range(5):
+            comm.allgather(out := np.full_like(parts, 9), parts[comm.rank])
+            np.testing.assert_array_equal(out, parts)
+            work = comm.recv(x := np.full_like(parts[0], 9), 1 - comm.rank, async_op=True)
+            comm.send(parts[comm.rank], 1 - comm.rank)
+            work.wait()
+            np.testing.assert_array_equal(x, parts[1 - comm.rank])
+        return sum(path.bytes_sent for path in comm.paths()) / (5 * parts.nbytes)
+
+
+def test_packed_payloads_are_unpacked_into_their_place(cluster):
+    assert max(run(mostly_zeros, cluster(2, [500, 500]).hosts)) < 0.2
