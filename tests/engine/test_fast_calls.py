@@ -94,6 +94,6 @@ def test_what_is_refused_stays_refused():
 
 def test_another_array_layout_is_refused(monkeypatch):
     ndarray.check_layout()
-    monkeypatch.setattr(ndarray.Ndarray, "dtype", ndarray.Ndarray.FIELDS["base"])
+    monkeypatch.setattr(ndarray, "_HEADER", object.__basicsize__ + 8)
     with pytest.raises(bpcm.StartupError, match=r"NumPy .* layout"):
         ndarray.check_layout()

@@ -1,5 +1,6 @@
 """Which interfaces carry the data, on hosts in network namespaces."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
