@@ -1,4 +1,7 @@
-"""Gives a message to its operation: at once if that is running, or else when it starts."""
+"""Gives a message to its operation.
+
+It may wait twice: with its peer until the operation starts, and with its slice until its step runs.
+"""
 
 from bpcm.engine.faults import fail_mismatch
 from bpcm.engine.flow import OPERATIONS_IN_FLIGHT
@@ -21,26 +24,25 @@ from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke
 from bpcm_transport.native.structs import view
 
-#: What a buffered message counts for beyond its payload, so that empty ones are bounded too.
-BUFFERED_OVERHEAD = 256
+#: What an early message counts for beyond its payload, so that empty ones are bounded too.
+EARLY_OVERHEAD = 256
 
 
 @compiled
 def accept(op: Operation, message: ReceiveDescriptor) -> bool:
-    """Returns whether the running operation has used or buffered the message."""
+    """Returns False if the lane must offer the message again. After a fault it is discarded."""
     return invoke(op.world.engine.accept_in_operation, op.address, message.address) != 0
 
 
 def accept_in_operation(op_address: int, message_address: int) -> int:
-    """The body of `accept`, which calls it through its address."""
+    """The body of `accept`. It is compiled once, as a `callback`, and not into each caller."""
     op, message = view(Operation, op_address), view(ReceiveDescriptor, message_address)
     header, fault = view(Header, message.header), op.world.fault
     if fault.cause:
         return True
     edge = matching_edge(op, message)
     if edge == NONE:
-        fault.sequence, fault.ours.nbytes = op.sequence.id, op.schedule.signature.nbytes
-        fault.ours.fingerprint = op.schedule.signature.fingerprint
+        fault.sequence, fault.ours = op.sequence.id, op.schedule.signature
         fail_mismatch(op.world, message)
         return True
     op.call_modes |= header.flags % (1 << ROLE_SHIFT)
@@ -50,7 +52,7 @@ def accept_in_operation(op_address: int, message_address: int) -> int:
     if header.kind == Kind.CREDIT:
         cursor.consumed_by_peer = header.value
     elif header.kind != Kind.HEADER_ONLY and (
-        cursor.buffered.first or not receive(op, slice_, edge, message)
+        cursor.buffered.first or not receive(op, slice_, edge, message)  # it must not overtake
     ):
         if message.can_wait:
             return False
@@ -61,10 +63,11 @@ def accept_in_operation(op_address: int, message_address: int) -> int:
 
 @compiled
 def matching_edge(op: Operation, message: ReceiveDescriptor) -> int:
-    """The edge that the message came by; NONE if the sender must have called something else."""
+    """The message's edge. NONE if the signature differs, or the slice or the edge is unknown."""
     header, ours = view(Header, message.header), op.schedule.signature
     theirs = header.signature
     is_same = ours.fingerprint == theirs.fingerprint and ours.nbytes == theirs.nbytes
+    # A bare header names no slice.
     is_open = header.kind == Kind.HEADER_ONLY or op.retired <= header.slice < op.opened
     return edge_to(op.schedule, message.source) if is_same and is_open else NONE
 
@@ -72,7 +75,7 @@ def matching_edge(op: Operation, message: ReceiveDescriptor) -> int:
 @compiled
 def buffer_early(peer: Peer, queue: BufferedQueue, message: ReceiveDescriptor) -> None:
     """Keep a message whose operation is not running yet, and count it against the peer's limit."""
-    peer.early_bytes += message.nbytes + BUFFERED_OVERHEAD
+    peer.early_bytes += message.nbytes + EARLY_OVERHEAD
     buffer_message(peer.world, queue, message)
 
 
@@ -80,9 +83,9 @@ def buffer_early(peer: Peer, queue: BufferedQueue, message: ReceiveDescriptor) -
 def accept_early(
     op: Operation, peer: Peer, queue: BufferedQueue, before: Buffered, early: Buffered
 ) -> None:
-    """Move a message that `buffer_early` kept to its operation. `before` is the one in front."""
-    accept(op, early.message)
-    peer.early_bytes -= early.message.nbytes + BUFFERED_OVERHEAD
+    """Move an early message to its operation. `before` precedes it in `queue`, or is null."""
+    accept(op, early.message)  # it cannot be refused, as `retain` has cleared `can_wait`
+    peer.early_bytes -= early.message.nbytes + EARLY_OVERHEAD
     drop(queue, before, early)
 
 
@@ -94,7 +97,7 @@ def collect_early(op: Operation, peer: Peer) -> None:
         following, header = early.next, view(Header, early.message.header)
         is_same_sequence = header.key == op.key
         if is_same_sequence and header.number >= op.number + OPERATIONS_IN_FLIGHT:
-            return  # the peer had finished this operation by then, so nothing more can follow
+            return  # the peer sent this after finishing our operation, so none of ours follows
         if is_same_sequence and header.number < op.sequence.oldest:
             fail_mismatch(op.world, early.message)  # this rank finished that one without it
         if is_same_sequence and header.number == op.number:

@@ -28,7 +28,7 @@ from bpcm_transport.native.system import (
     free,
     malloc,
     now,
-    ring,
+    ring_doorbell,
     sched_yield,
     sleep,
     spin_lock,
@@ -128,7 +128,7 @@ def _wait(op: Operation, longest: int) -> int:
         fence()
         if _has_work(engine) or engine.progress_awaits_network:
             engine.progress_awaits_network = False
-            ring(engine.alarm)
+            ring_doorbell(engine.alarm)
         return op.state
     _wake(engine)
     deadline = now() + longest
@@ -143,9 +143,9 @@ def _wait(op: Operation, longest: int) -> int:
 def _wake(engine: EngineState) -> None:
     fence()
     if engine.driver_sleeps:
-        ring(engine.doorbell)
+        ring_doorbell(engine.doorbell)
     elif engine.progress_sleeps:
-        ring(engine.alarm)
+        ring_doorbell(engine.alarm)
 
 
 @compiled

@@ -4,8 +4,8 @@
   messages are buffered there, up to EARLY_BYTES for each peer. Beyond that the lane backs up.
 - **Clear-to-send.** A larger operation sends slice k only once the receiver has opened slice k.
   Every header says how many slices its sender has opened, so this usually rides on data.
-- **Eager segment.** In a small job, a rank's oldest operation sends its first segment without
-  waiting, which saves a round trip. The slice still cannot finish before its clear-to-send has
+- **Eager segment.** In a small job, a world's first active operation sends its first segment
+  at once, which saves a round trip. The slice still cannot finish before its clear-to-send has
   come. Otherwise the sender could run arbitrarily far ahead.
 - **Credits.** One slice has at most `credits` unconsumed messages on an edge. The receiver returns
   a CREDIT as it consumes them, if more are to come. Under CUDA IPC it always does, because the
@@ -38,8 +38,8 @@ def may_send(op: Operation, slice_: Slice, edge: int, step: Step) -> bool:
     flow = op.schedule.flow
     if flow.is_eager:
         return True
-    is_oldest = op.address == op.world.active.first.address
-    if flow.has_eager_segment and is_oldest and slice_.index == step.position == 0:
+    is_first_active = op.address == op.world.active.first.address
+    if flow.has_eager_segment and is_first_active and slice_.index == step.position == 0:
         return True
     is_cleared = slice_.index < op.cts[edge].received
     return is_cleared and step.position < slice_.cursors[edge].consumed_by_peer + flow.credits

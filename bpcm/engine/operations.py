@@ -10,7 +10,7 @@ from bpcm.engine.gpu_memory import (
 )
 from bpcm.engine.messages import activate_all_messages, announce, begin_message, finish_message
 from bpcm.engine.queues import append, drop_all, remove
-from bpcm.engine.schedule import NONE, Role, Schedule
+from bpcm.engine.schedule import NONE, Role, Schedule, Signature
 from bpcm.engine.sending import send_header
 from bpcm.engine.slices import (
     advance_slice,
@@ -32,7 +32,8 @@ from bpcm.engine.state import (
 from bpcm.engine.steps import note_progress
 from bpcm.engine.worlds import abort_transports, use_device
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.structs import view
+from bpcm_transport.native.primitives import move_bytes
+from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import free, now, raise_signal, spin_lock, unlock
 
 
@@ -60,11 +61,8 @@ def submit(
         unlock(engine.queue_lock)
         return
     op.number = sequence.submitted
-    remembered, signature = (
-        sequence.history[op.number % sequence.history_length],
-        schedule.signature,
-    )
-    remembered.fingerprint, remembered.nbytes = signature.fingerprint, signature.nbytes
+    remembered = sequence.history[op.number % sequence.history_length]
+    move_bytes(remembered.address, schedule.signature.address, size_of(Signature))
     sequence.submitted = op.number + 1
     if schedule.role == Role.SEND:
         op.number = sequence.peer.sent
@@ -79,8 +77,8 @@ def submit(
 def advance_world(address: int) -> int:
     """Advance each active operation once, oldest first. Returns whether anything moved."""
     world = view(WorldState, address)
-    moved = world.engine.has_queued != 0 and _accept_queued(world.engine)
-    # This follows the accepting, because a new operation may be the world's first on a GPU.
+    moved = world.engine.has_queued != 0 and _dequeue_all(world.engine)
+    # This follows the dequeuing, because a new operation may be the world's first on a GPU.
     if world.device and not world.is_aborted:
         use_device(world.engine, world.device)
         world.device.is_exhausted = False
@@ -121,7 +119,7 @@ def note_stalled_peers(world: WorldState) -> None:
 
 
 @compiled
-def _accept_queued(engine: EngineState) -> bool:
+def _dequeue_all(engine: EngineState) -> bool:
     """Start what has been submitted in any world. Returns True, as that counts as progress."""
     spin_lock(engine.queue_lock)
     op, engine.queue.first, engine.has_queued = engine.queue.first, view(Operation, 0), False
@@ -129,7 +127,7 @@ def _accept_queued(engine: EngineState) -> bool:
     while op:
         following, sequence = op.next, op.sequence
         if op.schedule.role == Role.COLLECTIVE:
-            sequence.accepted += 1
+            sequence.dequeued += 1
             append(sequence.waiting, op)
             _start_waiting(sequence)
         else:
@@ -217,7 +215,7 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
 def _finish_collective(op: Operation) -> None:
     sequence = op.sequence
     sequence.memory_in_flight -= op.schedule.flow.memory_bound
-    oldest = sequence.waiting.first.number if sequence.waiting.first else sequence.accepted
+    oldest = sequence.waiting.first.number if sequence.waiting.first else sequence.dequeued
     other = op.world.active.first
     while other:
         if other.sequence.id == sequence.id:
@@ -230,8 +228,7 @@ def _finish_collective(op: Operation) -> None:
 @compiled
 def _trace(op: Operation) -> None:
     world = op.world
-    span, signature = world.spans[world.span_count % SPANS], op.schedule.signature
-    span.sequence, span.number = op.sequence.id, op.number
-    span.signature.fingerprint, span.signature.nbytes = signature.fingerprint, signature.nbytes
+    span = world.spans[world.span_count % SPANS]
+    span.sequence, span.number, span.signature = op.sequence.id, op.number, op.schedule.signature
     span.called_at, span.finished_at = op.called_at or world.tracing_since, now()
     world.span_count += 1

@@ -9,10 +9,10 @@ from bpcm.engine.device import SlabRange
 from bpcm.engine.flow import may_send
 from bpcm.engine.schedule import NONE, Edge, Step, TransferMode
 from bpcm.engine.state import (
+    AT_PEER,
     CTS_SHIFT,
     NOT_RUN,
     ROLE_SHIFT,
-    WRITTEN_BACK,
     Cursor,
     Header,
     Kind,
@@ -57,7 +57,7 @@ def send_next(op: Operation, slice_: Slice, edge_index: int) -> bool:
         place = view(SlabRange, stack_words())
         place.offset, place.nbytes = send.payload - schedule.gpu.device.slab.start, send.nbytes
         kind, send.payload, send.nbytes = Kind.IN_SLAB, place.address, size_of(SlabRange)
-    elif slice_.tickets[index] == WRITTEN_BACK:
+    elif slice_.tickets[index] == AT_PEER:
         kind, send.nbytes = Kind.WRITTEN_BACK, 0
     elif step.reply != NONE:
         kind, value = Kind.WRITE_BACK_OFFER, value | schedule.steps[step.reply].position << 32
@@ -112,9 +112,7 @@ def _post(
 ) -> int:
     """Complete a descriptor that has its payload, and pass it to the lane."""
     schedule, header = op.schedule, view(Header, stack_words())
-    header.key, header.number = op.key, op.number
-    header.signature.fingerprint = schedule.signature.fingerprint
-    header.signature.nbytes = schedule.signature.nbytes
+    header.key, header.number, header.signature = op.key, op.number, schedule.signature
     header.slice, header.kind, header.value = slice_index, kind, value
     header.flags = op.call_modes | schedule.role << ROLE_SHIFT | op.opened << CTS_SHIFT
     send.header, send.avoided_rails = header.address, schedule.avoided_rails

@@ -84,7 +84,7 @@ class Sequences:
                 world=self._world,
                 id=identity,
                 submitted=called,
-                accepted=called,
+                dequeued=called,
                 oldest=called,
                 history=Array.new(Signature, history),
                 history_length=history,

@@ -16,8 +16,8 @@ from bpcm.engine.queues import drop
 from bpcm.engine.schedule import NONE, Step
 from bpcm.engine.sending import is_released, send_header, send_next
 from bpcm.engine.state import (
+    AT_PEER,
     NOT_RUN,
-    WRITTEN_BACK,
     Buffered,
     ClearToSend,
     Cursor,
@@ -210,7 +210,7 @@ def _write_back(
         length = min(nbytes - start, WRITE_BACK_BLOCK)
         _combine(op, slice_, index, start, payload + start, length, theirs, 0)
         move_bytes(payload + start, address_of(slice_, step.out) + start, length)
-    slice_.tickets[step.reply] = WRITTEN_BACK
+    slice_.tickets[step.reply] = AT_PEER
 
 
 @compiled

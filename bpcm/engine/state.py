@@ -13,7 +13,7 @@ from bpcm_transport.native.structs import Array, Atomic, Inline, Struct
 from bpcm_transport.native.system import Lock, Signal
 
 #: Values of `Slice.tickets`. The second is for a send whose data is at the peer already.
-NOT_RUN, WRITTEN_BACK = -1, -2
+NOT_RUN, AT_PEER = -1, -2
 MOST_WORLDS = 256
 SPANS = 8192
 
@@ -238,7 +238,7 @@ class OpSequence(Struct):
     context: int
     peer: Peer  # null for collectives and wildcards
     submitted: Atomic
-    accepted: int
+    dequeued: int
     #: All collectives with lower numbers are done. Sends and receives do not use this.
     oldest: Atomic
     #: Collectives that flow control has not let start yet.
@@ -268,7 +268,7 @@ class Fault(Struct):
     cause: Atomic
     peer: int
     theirs: Inline[Header]  # the message that did not fit
-    #: If that was meant for a running operation: its sequence and signature.
+    #: If `accept` rejected that header: the running operation's sequence and signature.
     sequence: int
     ours: Inline[Signature]
 
@@ -349,7 +349,7 @@ class EngineState(Struct):
     background_spin: int
 
     queue_lock: Inline[Lock]
-    queue: Inline[OperationQueue]  # submitted, and not yet accepted by the driver
+    queue: Inline[OperationQueue]  # submitted, and not yet dequeued by the driver
     has_queued: Atomic
     submitted: Atomic
 

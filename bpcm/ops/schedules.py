@@ -24,7 +24,7 @@ from bpcm.engine.schedule import (
 from bpcm.errors import ArgumentError, ConfigError
 from bpcm.kernels.coding import KERNEL_KINDS, codec_kernels
 from bpcm.kernels.reductions import kernel
-from bpcm.ops.tables import Partition, Tables
+from bpcm.ops.tables import PINNED, Partition, Tables
 from bpcm.plan.codecs import Codec
 from bpcm.plan.compiler import compile_plan, widest_step
 from bpcm.plan.program import FIRST_SCRATCH, OUTPUT, Program
@@ -106,13 +106,14 @@ def build_schedule(
         tables.mark_non_temporal()
     decoded_at = tables.reserve(FIRST_SCRATCH, message_bytes * bool(coded))
     tables.place_staging(modes or {}, coded, message_bytes)
-    if gpu and (tables.scratch_bytes > SLAB_BYTES or tables.pinned_bytes > PINNED_BYTES):
+    scratch_bytes, pinned_bytes = tables.sizes[FIRST_SCRATCH], tables.sizes[PINNED]
+    if gpu and (scratch_bytes > SLAB_BYTES or pinned_bytes > PINNED_BYTES):
         text = f"{choice.algorithm} needs a segment below {choice.segment} bytes on a GPU"
         raise ConfigError(text)
 
     credits = max(CREDIT_BYTES // message_bytes, 2)
     buffered = tables.most_buffered(credits) * message_bytes
-    per_slice = max(tables.scratch_bytes + buffered, tables.pinned_bytes, 1)
+    per_slice = max(scratch_bytes + buffered, pinned_bytes, 1)
     window = max(min(choice.window, cut.slices, OPERATION_BYTES // per_slice), 1)
     eager_segments = (place.world_size - 1) * message_bytes
     flow = FlowControl.new(
@@ -127,7 +128,7 @@ def build_schedule(
     if codec:
         modes_used["codec"] = _codec_kernels(codec, gpu, request.has_residual, decoded_at)
     if gpu:
-        modes_used["gpu"] = GpuSteps.new(device=gpu.state, pinned_bytes=tables.pinned_bytes)
+        modes_used["gpu"] = GpuSteps.new(device=gpu.state, pinned_bytes=pinned_bytes)
     elif place.gpu:
         modes_used["bounce"] = Bounce.new(
             device=place.gpu.state,
@@ -149,7 +150,7 @@ def build_schedule(
         kernel=_reduction(request, gpu) if reduces else 0,
         segment=cut.segment,
         slice_count=cut.slices,
-        scratch_bytes=tables.scratch_bytes,
+        scratch_bytes=scratch_bytes,
         flow=flow,
         avoided_rails=place.avoided_rails,
         is_timed=is_tuned,

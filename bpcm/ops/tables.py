@@ -59,21 +59,14 @@ class Tables:
         self.edges["staging"]["buffer"] = self.steps["reply"] = NONE
         self.steps["end_dependency"] = plan.column("needs_end")
         self.steps["first_dependency"][1:] = self.steps["end_dependency"][:-1]
-        self._sizes = {FIRST_SCRATCH: self._place_operands(cut), PINNED: 0}
+        #: For one slice, the bytes of scratch and of pinned memory.
+        self.sizes = {FIRST_SCRATCH: self._place_operands(cut), PINNED: 0}
         self.first_local = self._chain_queues()
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self._sizes[FIRST_SCRATCH]
-
-    @property
-    def pinned_bytes(self) -> int:
-        return self._sizes[PINNED]
 
     def reserve(self, buffer: int, nbytes: int) -> int:
         """Add room to each slice's scratch or pinned memory, and return its offset."""
-        self._sizes[buffer] += nbytes
-        return self._sizes[buffer] - nbytes
+        self.sizes[buffer] += nbytes
+        return self.sizes[buffer] - nbytes
 
     def place_staging(
         self, modes: Mapping[int, TransferMode], coded: Collection[int], nbytes: int

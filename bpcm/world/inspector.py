@@ -4,22 +4,14 @@ from collections.abc import Callable, Hashable
 
 from bpcm import errors
 from bpcm.control import diagnosis
-from bpcm.control.protocol import (
-    UNKNOWN_COUNT,
-    ErrorReport,
-    Goodbye,
-    JobInfo,
-    MessageStall,
-    Position,
-)
-from bpcm.control.watchdog import Pending
+from bpcm.control.protocol import UNKNOWN_COUNT, ErrorReport, Goodbye, JobInfo, Position
 from bpcm.engine.handle import WorldHandle
 from bpcm.engine.ids import tag_of
 from bpcm.engine.schedule import NONE, Role
 from bpcm.engine.sequences import Purpose
 from bpcm.engine.state import Cause
 from bpcm.world.fingerprint import describe
-from bpcm.world.message_watch import MessageWatch, is_listening
+from bpcm.world.message_watch import MessageWatch, Pending, is_listening
 
 
 class Inspector:
@@ -64,12 +56,6 @@ class Inspector:
         is_waiting = sequence.oldest == number < called and sequence.waiting_for != NONE
         waiting_for = sequence.waiting_for if is_waiting else None
         return Position(called, operation, waiting_for, has_left, traffic)
-
-    def message_stall(self, key: int) -> MessageStall | None:
-        return self.messages.stall(key)
-
-    def give_up(self, key: int) -> None:
-        self.messages.give_up(key)
 
     def engine_error(self) -> ErrorReport | None:
         """The engine's fault in words, if this rank alone can explain it."""

@@ -5,11 +5,11 @@ which can time out. If there is none, it is the oldest of all, to learn whether 
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from bpcm.control.protocol import Awaiting, MessageStall, Traffic
-from bpcm.control.watchdog import Pending
 from bpcm.engine.handle import WorldHandle
 from bpcm.engine.ids import sequence_id, tag_of
 from bpcm.engine.schedule import Role
@@ -17,6 +17,20 @@ from bpcm.engine.sequences import Purpose, Scope, SequenceHandle
 from bpcm.engine.state import CallMode
 from bpcm.engine.work import WAITS, EngineWork
 from bpcm.world.fingerprint import describe
+
+
+class Pending(NamedTuple):
+    """The oldest unfinished collective of a sequence, or one send or receive."""
+
+    number: int
+    #: It changes whenever the sequence makes progress.
+    progress: int
+    members: list[int] | None
+    timeout: float | None
+    #: It is a message that the program is not waiting for.
+    is_optional: bool = False
+    #: The same, and `close` is not waiting for it either, so it cannot time out.
+    is_idle: bool = False
 
 
 class MessageWatch:

@@ -14,7 +14,6 @@ from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
 from bpcm.control.protocol import EndpointInfo, ErrorReport, pack, unpack
 from bpcm.control.rendezvous import Rendezvous
-from bpcm.control.watchdog import Watchdog
 from bpcm.cuda.gpu import Gpu
 from bpcm.daemon import protocol
 from bpcm.engine.handle import WorldHandle
@@ -30,6 +29,7 @@ from bpcm.world.lanes import Lanes
 from bpcm.world.monitor import monitoring
 from bpcm.world.network import Network
 from bpcm.world.ordering import Ordering
+from bpcm.world.watchdog import Watchdog
 from bpcm_transport.lane import Lane, TransportError
 from bpcm_transport.shm.transport import SharedMemory
 

@@ -21,6 +21,7 @@ IPC, STAGED, DIRECT = "CUDA IPC", "pinned host staging", "GPUDirect"
 
 def pretend_that_tcp_is_rdma():
     """UCX then fetches from and into device memory as it would over verbs."""
+    os.environ["UCX_PROTOS"] = "*"
     candidate, prepare = GpuPaths._candidate, GpuPaths.prepare_rails
 
     def prepare_rails(self, gpu):

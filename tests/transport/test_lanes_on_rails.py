@@ -220,5 +220,5 @@ def test_a_link_layer_rail_tries_again_what_it_had_no_memory_for(cable):
 
 
 def test_a_payload_that_ucx_has_no_memory_to_fetch_is_sent_again():
-    [retried] = run(short_of_memory, 1, "ucx", 40_000, fresh=True)
+    [retried] = run(short_of_memory, 1, "ucx", 40_000, fresh=True, env={"UCX_PROTOS": "*"})
     assert retried == [BUFFER_STRUCT_BYTES + GRAIN + LARGEST_FRAGMENT]

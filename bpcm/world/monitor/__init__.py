@@ -8,7 +8,6 @@ from bpcm.background import log_failures
 from bpcm.config import Config
 from bpcm.control.channel import Channel
 from bpcm.control.protocol import Fallback
-from bpcm.control.watchdog import TICK_SECONDS, Watchdog
 from bpcm.daemon import protocol
 from bpcm.daemon.client import DaemonClient
 from bpcm.engine.handle import WorldHandle
@@ -18,6 +17,7 @@ from bpcm.world.monitor.daemon import DaemonConnection
 from bpcm.world.monitor.fallback import FallbackPaths
 from bpcm.world.monitor.paths import PathWatch
 from bpcm.world.monitor.reporting import Reporter
+from bpcm.world.watchdog import TICK_SECONDS, Watchdog
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from bpcm.control.channel import Channel
-from bpcm.control.watchdog import Watchdog
 from bpcm.daemon.protocol import Policy
 from bpcm.daemon.reports import Lag, RailReport, RankReport
 from bpcm.engine.handle import WorldHandle
 from bpcm.world.inspector import Inspector
 from bpcm.world.monitor.meter import Meter
 from bpcm.world.network import Network
+from bpcm.world.watchdog import Watchdog
 
 
 class Reporter:

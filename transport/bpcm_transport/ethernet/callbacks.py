@@ -20,7 +20,7 @@ FRAMES_IN_A_POLL = 64
 #: Like interrupt coalescing: a wakeup for each frame costs more than the frame. So for COALESCE_FOR
 #: after a frame that left a packet incomplete, the rail sleeps for COALESCE_TIME between polls.
 COALESCE_TIME, COALESCE_FOR = 100 * MICROSECOND, 1000 * MICROSECOND
-_TP_STATUS_USER = 1  # TP_STATUS_USER
+_TP_STATUS_USER = 1
 _SOL_SOCKET, _SO_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 _getsockopt = external("getsockopt", I32)
 
@@ -41,7 +41,7 @@ def connect(address: int, remote: int) -> int:
     channel.acknowledged = channel.next_number = layout.FIRST_NUMBER
     channel.next_packet = channel.send_order = layout.FIRST_NUMBER
     channel.frame_bytes = min(layout.SMALLEST_FRAME, channel.largest_frame)
-    channel.window = channel.credit = recovery.FIRST_WINDOW_BYTES // channel.frame_bytes
+    channel.congestion_window = channel.credit = recovery.FIRST_WINDOW_BYTES // channel.frame_bytes
     channel.first_queued = channel.recovery_point = 0
     channel.size_probes = channel.next_size_probe_at = 0
     channel.slow_start, channel.timeouts, channel.blocked_until = True, 0, 0

@@ -18,7 +18,7 @@ _sendmmsg = external("sendmmsg", I32)
 
 
 class Header(Struct):
-    """Each name lists the fields of one 64-bit word, from its lowest bits up."""
+    """Each name lists the fields of one word, from its lowest bits up. See docs/link-layer.md."""
 
     target_mac_source_mac: int
     source_mac_type_version: int
@@ -112,7 +112,7 @@ def unwrap(number: int, near: int) -> int:
 
 @compiled
 def _sum(rail: EthernetRail, start: int, nbytes: int, offset: int) -> np.uint64:
-    """UMAC's NH hash, which vectorises. `offset` is the data's place in the frame and the key."""
+    """A variant of UMAC's NH hash. `offset` is the data's place in the frame and the key."""
     data, keys, total = words(start), words(rail.keys.address + offset), np.uint64(0)
     for index in range(nbytes // WORD):
         total += _mixed(data[index], keys[index])

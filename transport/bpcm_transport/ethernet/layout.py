@@ -99,7 +99,7 @@ class Channel(Struct):
     next_size_probe_at: int
 
     # Congestion control and flow control. Both limits count frames in flight.
-    window: int
+    congestion_window: int
     credit: int  # our share of the peer's receive ring
     slow_start: int
     rtt: int
@@ -113,6 +113,7 @@ class Channel(Struct):
 
     # Receiving.
     their_epoch: int
+    heard_at: int
     their_send_order: int  # the highest seen, which we echo
     their_largest: int  # the largest frame seen, which we echo
     expected: int  # the first missing frame
@@ -122,7 +123,7 @@ class Channel(Struct):
     delivered: int  # the number of the next packet to deliver
     ack_at: int  # when an acknowledgement is due, or 0
     needs_own_ack: int  # a probe, a gap or a duplicate needs an ACK frame; a data frame will not do
-    unacknowledged: int
+    frames_since_ack: int
     counted_in: int  # the last credit period in which the peer counted as a sender
 
 
@@ -150,4 +151,4 @@ class EthernetRail(Rail):
     period: int
     senders: int
     earlier_senders: int
-    dropped: int  # frames that were damaged, invalid or of another job
+    dropped: int  # frames that `receive` has dropped

@@ -1,6 +1,7 @@
-"""Validates each frame, reassembles packets, and delivers them in order. It trusts no field.
+"""Validates each frame, reassembles packets, and delivers them in order.
 
-The target of `rail.arrive` is `network.receiving.arrive`.
+No field can make it read or write out of bounds, but a peer that has the job's secret is trusted
+not to overlap its frames. The target of `rail.arrive` is `network.receiving.arrive`.
 """
 
 from bpcm_transport.ethernet import frames, layout, recovery
@@ -16,42 +17,47 @@ from bpcm_transport.network.layout import FRAGMENT_HEAD_BYTES, LARGEST_FRAGMENT,
 ACK_EVERY = 32
 #: The receive ring is shared out as credit among the peers that sent data within such a period.
 CREDIT_PERIOD = 20 * MILLISECOND
+#: After this much silence, any epoch is a new one. The peer may have reconnected so often during a
+#: long outage that its 16-bit epoch has wrapped, and looks like an earlier one.
+FRAME_LIFETIME = 10_000 * MILLISECOND
 
 
 @compiled
 def receive(rail: EthernetRail, frame: int, nbytes: int, time: int) -> Channel:
     """Process a frame. Returns its channel, or null if the frame was dropped."""
-    header, dropped = view(Header, frame), view(Channel, 0)
+    header, no_channel = view(Header, frame), view(Channel, 0)
     if nbytes < FRAME_HEADER_BYTES or header.source_mac_type_version >> 32 != TYPE_AND_VERSION:
-        return dropped
+        return no_channel
     length = header.packet_length_head_kind >> 32 & SHORT
     if FRAME_HEADER_BYTES + length > min(nbytes, layout.LARGEST_FRAME):
-        return dropped
+        return no_channel
     if header.target_source & LOW != rail.port:
-        return dropped
+        return no_channel
     if frames.checksum(rail, frame, FRAME_HEADER_BYTES + length) != header.checksum:
-        return dropped
+        return no_channel
 
     epoch, kind = header.epoch_echo_credit_largest & SHORT, header.packet_length_head_kind >> 56
     channel = channel_to(rail, header.target_source >> 32 & LOW)
     if not channel:
         if kind in (Kind.DATA, Kind.LAST_DATA):
             _report_unconnected(rail, header, length)
-        return dropped
-    if (epoch - channel.their_epoch) & SHORT > SHORT // 2:  # of an earlier connection
-        return dropped
+        return no_channel
+    is_earlier = (epoch - channel.their_epoch) & SHORT > SHORT // 2
+    if is_earlier and time - channel.heard_at < FRAME_LIFETIME:
+        return no_channel
     if epoch != channel.their_epoch:
         start_receiving(channel, epoch)
     send_order = frames.unwrap(header.order_echo, channel.their_send_order)
     channel.their_send_order = max(channel.their_send_order, send_order)
     channel.their_largest = max(channel.their_largest, FRAME_HEADER_BYTES + length)
-    channel.timeouts = channel.blocked_until = 0
+    channel.heard_at, channel.timeouts, channel.blocked_until = time, 0, 0  # backoff is over
+    # Its acknowledgement is of our frames only if it echoes our epoch.
     if header.epoch_echo_credit_largest >> 16 & SHORT == channel.epoch & SHORT:
         _process_ack(channel, header, length if kind == Kind.ACK else -1, time)
     if kind == Kind.PROBE:
         _schedule_ack(channel, time, True)
     elif kind != Kind.ACK and not _process_data(channel, header, length, kind, time):
-        return dropped
+        return no_channel
     return channel
 
 
@@ -65,6 +71,7 @@ def channel_to(rail: EthernetRail, port: int) -> Channel:
 
 @compiled
 def start_receiving(channel: Channel, epoch: int) -> None:
+    """This also frees partial packets, so closing uses it too."""
     for place in range(WINDOW):
         free(channel.incoming[place])
     zero_bytes(channel.incoming.address, WINDOW * WORD)
@@ -78,7 +85,7 @@ def start_receiving(channel: Channel, epoch: int) -> None:
 def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None:
     """Show the lane the head of a packet from a port without a channel, as that names the sender.
 
-    Nothing is kept or acknowledged, so the peer resends the frame until there is a channel.
+    Nothing is kept or acknowledged, so the peer resends the frame once there is a channel.
     """
     head_bytes = header.packet_length_head_kind >> 48 & frames.BYTE
     if header.offset_total & LOW == 0 and head_bytes <= length:
@@ -90,19 +97,23 @@ def _report_unconnected(rail: EthernetRail, header: Header, length: int) -> None
 def _process_ack(channel: Channel, header: Header, bitmap_bytes: int, time: int) -> None:
     """Act on what the header says of our own frames. `bitmap_bytes` is -1 unless it is an ACK."""
     fields = header.epoch_echo_credit_largest
-    below = frames.unwrap(header.number_ack >> 32, channel.acknowledged)
-    if below > channel.next_number:
+    first_missing = frames.unwrap(header.number_ack >> 32, channel.acknowledged)
+    if first_missing > channel.next_number:
         return
     channel.credit = max(fields >> 32 & SHORT, 1)
     largest = min(fields >> 48 & SHORT, channel.largest_frame)
-    if largest > channel.frame_bytes:
-        channel.window = max(channel.window * channel.frame_bytes // largest, 2)
+    if largest > channel.frame_bytes:  # the congestion window keeps its size in bytes
+        channel.congestion_window = max(
+            channel.congestion_window * channel.frame_bytes // largest, 2
+        )
         channel.frame_bytes = largest
-    recovery.note_acknowledged(channel, below, time)
+    recovery.note_acknowledged(channel, first_missing, time)
     if bitmap_bytes >= 0:
         echo = frames.unwrap(header.order_echo >> 32, channel.send_order)
         bits = header.address + FRAME_HEADER_BYTES
-        recovery.note_selective_ack(channel, below, bits, bitmap_bytes // WORD * 64, echo, time)
+        recovery.note_selective_ack(
+            channel, first_missing, bits, bitmap_bytes // WORD * 64, echo, time
+        )
     recovery.adjust_window(channel)
 
 
@@ -110,7 +121,7 @@ def _process_ack(channel: Channel, header: Header, bitmap_bytes: int, time: int)
 def _process_data(channel: Channel, header: Header, length: int, kind: int, time: int) -> bool:
     number = frames.unwrap(header.number_ack, channel.expected)
     if not 0 <= number - channel.expected < WINDOW or channel.arrived[number % WINDOW]:
-        _schedule_ack(channel, time, True)  # a duplicate: our acknowledgement may have been lost
+        _schedule_ack(channel, time, True)  # our last acknowledgement may have been lost
         return True
     if not _reassemble(channel, header, length):
         return False
@@ -118,9 +129,9 @@ def _process_data(channel: Channel, header: Header, length: int, kind: int, time
     while channel.arrived[channel.expected % WINDOW]:
         channel.arrived[channel.expected % WINDOW] = False
         channel.expected += 1
-    channel.unacknowledged += 1
+    channel.frames_since_ack += 1
     has_gap = channel.highest > channel.expected
-    at_once = has_gap or kind == Kind.LAST_DATA or channel.unacknowledged >= ACK_EVERY
+    at_once = has_gap or kind == Kind.LAST_DATA or channel.frames_since_ack >= ACK_EVERY
     _schedule_ack(channel, time if at_once else time + recovery.ACK_DELAY, has_gap)
 
     # Count the peers that are sending, among which `begin_frame` shares the ring out as credit.
@@ -153,7 +164,7 @@ def _reassemble(channel: Channel, header: Header, length: int) -> bool:
             if not packet:  # The frame is not acknowledged, so the peer sends it again.
                 return False
             packet.start = packet.address + size_of(Incoming)
-            packet.start += -(packet.start + head_bytes) % GRAIN
+            packet.start += -(packet.start + head_bytes) % GRAIN  # this aligns the payload
             packet.head_bytes, packet.nbytes, packet.missing = head_bytes, total, total
             channel.incoming[number % WINDOW] = packet.address
         if total != packet.nbytes or length > packet.missing:

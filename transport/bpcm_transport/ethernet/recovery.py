@@ -51,15 +51,19 @@ def note_selective_ack(
 def adjust_window(channel: Channel) -> None:
     """Shrink the window as soon as a round has lost too much, or grow it at a round's end."""
     frames = channel.round_arrived + channel.round_lost
-    is_lossy = channel.round_lost > 2 + TOLERATED_LOSS * max(frames, channel.window)
-    if frames < max(channel.window, SHORTEST_ROUND) and not is_lossy:
+    is_lossy = channel.round_lost > 2 + TOLERATED_LOSS * max(frames, channel.congestion_window)
+    if frames < max(channel.congestion_window, SHORTEST_ROUND) and not is_lossy:
         return
     if is_lossy:
-        channel.window = max(channel.window * 2 // 3, SMALLEST_WINDOW)
+        channel.congestion_window = max(channel.congestion_window * 2 // 3, SMALLEST_WINDOW)
         channel.slow_start, channel.recovery_point = False, channel.send_order
     elif channel.round_was_full:
-        growth = channel.window if channel.slow_start else GROWTH_BYTES // channel.frame_bytes
-        channel.window = min(channel.window + growth, WINDOW, 2 * channel.credit)
+        growth = (
+            channel.congestion_window if channel.slow_start else GROWTH_BYTES // channel.frame_bytes
+        )
+        channel.congestion_window = min(
+            channel.congestion_window + growth, WINDOW, 2 * channel.credit
+        )
     channel.round_arrived = channel.round_lost = channel.round_was_full = 0
 
 

@@ -4,7 +4,7 @@ from bpcm_transport.ethernet import frames
 from bpcm_transport.ethernet.frames import FRAME_HEADER_BYTES, LOW, begin_frame, finish_frame
 from bpcm_transport.ethernet.layout import BATCH, WINDOW, Channel, Frame, FrameState, Kind, Outgoing
 from bpcm_transport.native.jit import compiled
-from bpcm_transport.native.primitives import WORD, move_bytes, stack_words
+from bpcm_transport.native.primitives import WORD, move_bytes, stack_page
 from bpcm_transport.native.structs import size_of, words
 from bpcm_transport.native.system import MICROSECOND, MILLISECOND, SECOND
 
@@ -18,9 +18,9 @@ FIRST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 5 * MILLISECOND, 60 * SECOND
 @compiled
 def flush(channel: Channel, time: int) -> None:
     """Send queued frames in batches: first the lost ones, then new ones cut from packets."""
-    numbers = words(stack_words())
+    numbers = words(stack_page())
     while time >= channel.blocked_until:
-        room, count = min(channel.window, channel.credit) - channel.in_flight, 0
+        room, count = min(channel.congestion_window, channel.credit) - channel.in_flight, 0
         number = max(channel.first_queued, channel.acknowledged)
         while count < min(room, BATCH) and (number < channel.next_number or _cut_frame(channel)):
             if channel.frames[number % WINDOW].state == FrameState.QUEUED:
@@ -49,7 +49,7 @@ def acknowledge(channel: Channel) -> None:
     finish_frame(channel.rail, 0, length, 0, 0)
     # If this is not sent, the peer's timeout will ask again.
     frames.send_batch(channel, 1)
-    channel.ack_at = channel.needs_own_ack = channel.unacknowledged = 0
+    channel.ack_at = channel.needs_own_ack = channel.frames_since_ack = 0
 
 
 @compiled
@@ -114,4 +114,4 @@ def _note_sent(channel: Channel, numbers: int, count: int, time: int) -> None:
         channel.waiting_since = channel.waiting_since if channel.in_flight else time
         channel.in_flight += count
         if not channel.needs_own_ack:  # the data frames have carried the acknowledgement
-            channel.ack_at = channel.unacknowledged = 0
+            channel.ack_at = channel.frames_since_ack = 0

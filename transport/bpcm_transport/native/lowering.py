@@ -9,7 +9,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.core.typing.typeof import typeof_impl
 
 from bpcm_transport.native import structs
-from bpcm_transport.native.primitives import I64, WORD, Emit, lower, pointer
+from bpcm_transport.native.primitives import I64, WORD, Emit, lower, move, pointer
 from bpcm_transport.native.structs import Array, Field, StructClass, items, view, words
 
 
@@ -66,6 +66,9 @@ def _get_field(context: Any, builder: Any, struct: PointerType, value: Any, name
 def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     field = signature.args[0].field(name)
     value = context.cast(builder, args[1], signature.args[1], _numba_type(field.kind))
+    if field.mode == "inline":
+        move(builder, None, [builder.add(args[0], I64(field.offset)), value, I64(field.kind.SIZE)])
+        return
     place = pointer(builder, builder.add(args[0], I64(field.offset)), value.type)
     if field.mode == "atomic":
         builder.store_atomic(value, place, "release", WORD)

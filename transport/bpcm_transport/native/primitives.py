@@ -82,7 +82,7 @@ def _atomic_add(builder: Any, _: Any, args: list[Any]) -> Any:
     return builder.atomic_rmw("add", pointer(builder, args[0], I64), args[1], "seq_cst")
 
 
-def _move(builder: Any, _: Any, args: list[Any]) -> None:
+def move(builder: Any, _: Any, args: list[Any]) -> None:
     to, source = pointer(builder, args[0], I8), pointer(builder, args[1], I8)
     cgutils.raw_memmove(builder, to, source, args[2], 1)
 
@@ -114,7 +114,7 @@ atomic_add: Callable[[int, int], int] = primitive(types.int64, _atomic_add)
 #: Orders earlier stores before later loads, as "I am going to sleep" flags need.
 fence: Callable[[], None] = primitive(types.none, lambda builder, *_: builder.fence("seq_cst"))
 #: move_bytes(to, source, nbytes); the two may overlap.
-move_bytes: Callable[[int, int, int], None] = primitive(types.none, _move)
+move_bytes: Callable[[int, int, int], None] = primitive(types.none, move)
 #: (to, source): copies a cache line to an aligned address, bypassing the cache. Needs a `fence`.
 copy_line_non_temporal: Callable[[int, int], None] = primitive(types.none, _copy_line_non_temporal)
 #: zero_bytes(address, nbytes)

@@ -8,7 +8,8 @@ code passes that pointer as a bare word, with no reference counts. Every field i
     next: "Node"          # a pointer; false when null
     steps: Array[Step]    # a pointer to consecutive items
 
-`Inline[Header]` embeds another struct, and a subclass appends fields to its parent's.
+`Inline[Header]` embeds another struct, and assigning to it copies.
+A subclass appends fields to its parent's.
 """
 
 import ctypes

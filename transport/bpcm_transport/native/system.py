@@ -9,7 +9,7 @@ from bpcm_transport.native.primitives import I32, WORD, external, stack_page, st
 from bpcm_transport.native.structs import Atomic, Struct, view, words
 
 MICROSECOND, MILLISECOND, SECOND = 10**3, 10**6, 10**9
-FOREVER = 3600 * SECOND
+FOREVER = 3600 * SECOND  # a timeout that can safely be added to a time
 
 malloc = external("malloc")
 free = external("free")
@@ -23,7 +23,7 @@ _syscall = external("syscall")
 _CLOCK = time.CLOCK_MONOTONIC
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}[platform.machine()]
 _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
-_POLLIN, _FD = 1, 0xFFFFFFFF
+_POLLIN, _FD_MASK = 1, 0xFFFFFFFF
 
 
 class Timespec(Struct):
@@ -75,9 +75,10 @@ def _timespec(memory: int, nanoseconds: int) -> int:
 
 @compiled
 def wait_for_signal(signal: Signal, seen: int, nanoseconds: int) -> None:
-    """Sleep on a futex until the count differs from `seen`, or the time is up."""
+    """Sleep until the count differs from `seen`, or the time is up. It may end early."""
     timeout = _timespec(stack_words(), nanoseconds)
-    primitives.atomic_add(signal.address + WORD, 1)
+    primitives.atomic_add(signal.address + WORD, 1)  # `sleepers`
+    # A futex has 32 bits, so it is the count's lower half.
     _syscall(_SYS_FUTEX, signal.address, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF, timeout)
     primitives.atomic_add(signal.address + WORD, -1)
 
@@ -91,7 +92,7 @@ def raise_signal(signal: Signal) -> None:
 
 
 @compiled
-def ring(doorbell: int) -> None:  # a doorbell is an eventfd that a thread may `sleep` on
+def ring_doorbell(doorbell: int) -> None:  # a doorbell is an eventfd that a thread may `sleep` on
     _eventfd_write(doorbell, 1)
 
 
@@ -99,11 +100,12 @@ def ring(doorbell: int) -> None:  # a doorbell is an eventfd that a thread may `
 def sleep(doorbell: int, others: int, count: int, nanoseconds: int) -> None:
     """Sleep until the eventfd `doorbell` rings, another descriptor is readable, or time is up.
 
-    `others` is the address of `count` descriptors, at most 256, a word each. -1 is ignored.
+    `others` is the address of `count` descriptors, at most 256, a word each. Any may be -1.
     """
     pollfds = words(stack_page())  # each struct pollfd is one word: fd, events, revents
     for index in range(count + 1):
-        pollfds[index] = (words(others)[index - 1] if index else doorbell) & _FD | _POLLIN << 32
+        descriptor = words(others)[index - 1] if index else doorbell
+        pollfds[index] = descriptor & _FD_MASK | _POLLIN << 32
     _ppoll(pollfds.address, count + 1, _timespec(stack_words(), nanoseconds), 0)
-    if pollfds[0] >> 48:
+    if pollfds[0] >> 48:  # its revents: reset the doorbell
         _eventfd_read(doorbell, stack_words())

@@ -52,6 +52,7 @@ class Rail(Struct):
     #: callback (rail) -> whether anything happened. Calls `arrive` for each packet.
     poll: int
     #: callback (rail) -> nanoseconds for which it needs no poll, unless its descriptor is readable.
+    #: It may itself sleep briefly, to coalesce wakeups.
     arm: int
     #: callback (network, head, head bytes, payload, payload bytes, BufferRef). The reference is
     #: null unless the payload was fetched. The target is `network.receiving.arrive`.
@@ -193,7 +194,7 @@ class StripedLane(Lane):
     sent: int
     acknowledged: int  # the peer has delivered this many
     send_window: int  # the address of the fragments; see `sending.fragment_at`
-    undelivered_bytes: int
+    unreleased_bytes: int
     needs_resend: int  # some fragment's path has failed
     acked_arrival: int  # arrival time of the newest packet that the peer has acknowledged
     next_hedge_at: int

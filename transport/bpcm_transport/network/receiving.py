@@ -6,15 +6,15 @@ were delivered, which lets the sender release them. An acknowledgement gets a pa
 if no other packet has carried it by `Path.ack_at`.
 
 A fragment that comes early, or that the receiver refuses, waits in the reorder buffer. A duplicate
-is dropped. If one cannot be kept, the path's count of losses rises: the sender then fails the path
-and resends whatever it had not got through.
+is dropped. If a fragment cannot be kept, the path's count of losses rises. The sender then fails
+the path and resends whatever it had not got through.
 """
 
 from bpcm_transport.lane import BufferRef, ReceiveDescriptor, retain, retained_bytes, unref
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import size_of, view
-from bpcm_transport.native.system import MILLISECOND, free, malloc, now, ring
+from bpcm_transport.native.system import MILLISECOND, free, malloc, now, ring_doorbell
 from bpcm_transport.network import layout
 from bpcm_transport.network.failover import note_round_trip
 from bpcm_transport.network.layout import WINDOW_FRAGMENTS, Ack, Network, Packet, Path, StripedLane
@@ -38,7 +38,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     if not lane and not network.connecting[packet.source]:
         # This is the peer's first probe. Python makes the lane, whose own probes then answer it.
         network.connecting[packet.source] = True
-        ring(network.connection_doorbell)
+        ring_doorbell(network.connection_doorbell)
     if not lane or nbytes == layout.UNCONNECTED or not 0 <= packet.path < lane.path_count:
         return 0
 
@@ -60,7 +60,7 @@ def arrive(address: int, head: int, head_bytes: int, payload: int, nbytes: int, 
     network.must_poll |= packet.ack == Ack.IMMEDIATE or lane.delivered < lane.ack_requested
     if head_bytes == layout.FRAGMENT_HEAD_BYTES and nbytes <= path.rail.largest_fragment:
         _schedule_ack(path, time if packet.number % ACK_EVERY == 0 else time + ACK_DELAY)
-        if not _accept(lane, packet, payload, nbytes, view(BufferRef, ref)):
+        if not _take_fragment(lane, packet, payload, nbytes, view(BufferRef, ref)):
             _report_loss(network, path, time)
     return 0
 
@@ -84,8 +84,10 @@ def _report_loss(network: Network, path: Path, time: int) -> None:
 
 
 @compiled
-def _accept(lane: StripedLane, packet: Packet, payload: int, nbytes: int, ref: BufferRef) -> bool:
-    """Deliver, buffer or drop the packet's fragment. False if there is no memory to buffer it."""
+def _take_fragment(
+    lane: StripedLane, packet: Packet, payload: int, nbytes: int, ref: BufferRef
+) -> bool:
+    """Deliver, buffer or drop the packet's fragment. False if it has been lost."""
     number, place = packet.number, packet.number % WINDOW_FRAGMENTS
     if not 0 <= number - lane.delivered < WINDOW_FRAGMENTS or lane.reorder_buffer[place]:
         return True
@@ -98,7 +100,7 @@ def _accept(lane: StripedLane, packet: Packet, payload: int, nbytes: int, ref: B
         destination = _call_receiver(lane, lane.receiver.locate, message) if is_next else 0
         message.payload = destination or lane.network.unpacked
         if not unpack(message.payload, message.nbytes, payload, nbytes):
-            return True
+            return False
     if is_next and _call_receiver(lane, lane.receiver.deliver, message):
         lane.delivered += 1
         deliver_buffered(lane)

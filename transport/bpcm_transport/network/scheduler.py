@@ -79,7 +79,7 @@ def fragment_bytes(lane: StripedLane, path: Path, nbytes: int) -> int:
     quantum, least = float(QUANTUM), layout.LARGEST_FRAGMENT
     if lane.path_count > 1:
         # With little else in flight, smaller fragments spread the message over all paths.
-        spread = (nbytes + lane.undelivered_bytes) / total_rate(lane)
+        spread = (nbytes + lane.unreleased_bytes) / total_rate(lane)
         quantum, least = max(min(quantum, spread), SHORTEST_QUANTUM), SMALLEST_FRAGMENT
     most = min(max(int(_rate(path) * quantum), least) // GRAIN * GRAIN, lane.largest_fragment)
     # Up to half as much again goes in one piece, rather than leave a tiny last fragment.

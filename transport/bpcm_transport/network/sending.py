@@ -32,7 +32,7 @@ ACKNOWLEDGEMENT, PADDING, PROBE = -1, -2, -3
 def send(address: int, descriptor: int) -> int:
     lane, message = view(StripedLane, address), view(SendDescriptor, descriptor)
     unreleased = lane.sent - lane.released
-    if unreleased >= layout.WINDOW_FRAGMENTS or lane.undelivered_bytes >= layout.WINDOW_BYTES:
+    if unreleased >= layout.WINDOW_FRAGMENTS or lane.unreleased_bytes >= layout.WINDOW_BYTES:
         return FULL
     time, is_bulk = now(), message.nbytes >= BULK_BYTES
     index = scheduler.fastest_path(lane, message.nbytes, message.avoided_rails, time)
@@ -52,7 +52,7 @@ def send(address: int, descriptor: int) -> int:
         return FULL
     taken = fragment.unpacked_bytes or fragment.nbytes
     lane.sent += 1
-    lane.undelivered_bytes += taken
+    lane.unreleased_bytes += taken
     message.ticket = 0 if fragment.copied else lane.sent
     ack = Ack.IMMEDIATE if message.ticket else Ack.WHEN_IDLE if is_bulk else Ack.DELAYED
     transmit(lane, index, lane.sent - 1, ack, time)
@@ -172,7 +172,7 @@ def release(lane: StripedLane) -> None:
                 return
         if fragment.copied:
             free(fragment.payload)
-        lane.undelivered_bytes -= fragment.unpacked_bytes or fragment.nbytes
+        lane.unreleased_bytes -= fragment.unpacked_bytes or fragment.nbytes
         lane.released += 1
 
 

@@ -52,7 +52,6 @@ class ShmLane(Lane):
     our_arena: int
     our_arena_bytes: int
     their_arena: int
-    their_arena_bytes: int
     sent_slots: int
     sent_data: int
     released_data: int  # this and `released` are the peer's `ReadCursor`, as last read

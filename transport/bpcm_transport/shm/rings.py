@@ -14,7 +14,7 @@ from bpcm_transport.lane import FULL, GRAIN, HEADER_BYTES, ReceiveDescriptor, Se
 from bpcm_transport.native.jit import compiled
 from bpcm_transport.native.primitives import fence, invoke, move_bytes, stack_words
 from bpcm_transport.native.structs import null_like, size_of, view
-from bpcm_transport.native.system import FOREVER, ring
+from bpcm_transport.native.system import FOREVER, ring_doorbell
 from bpcm_transport.shm import layout
 from bpcm_transport.shm.layout import DATA_BYTES, ReadCursor, ShmLane, ShmTransport, Slot
 
@@ -144,7 +144,7 @@ def _wake_peer(lane: ShmLane) -> None:
     sleep_count = lane.their_status.sleep_count
     if sleep_count % 2 and sleep_count != lane.last_wakeup:
         lane.last_wakeup = sleep_count
-        ring(lane.their_doorbell)
+        ring_doorbell(lane.their_doorbell)
 
 
 @compiled

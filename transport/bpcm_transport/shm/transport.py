@@ -75,7 +75,7 @@ class SharedMemory:
         lane.their_ring = outbox.address + PAGE + ring_of(self._rank) * RING_BYTES
         lane.their_status, lane.their_doorbell = Status(outbox.address), doorbell
         lane.our_arena, lane.our_arena_bytes = self.arena.address, self.arena.nbytes
-        lane.their_arena, lane.their_arena_bytes = arena.address, arena.nbytes
+        lane.their_arena = arena.address
         return lane
 
     def withdraw(self) -> None:

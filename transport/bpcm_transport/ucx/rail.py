@@ -41,6 +41,8 @@ _RDMA_SETTINGS = {
     "RC_RETRY_COUNT": "3",
     "RC_TIMEOUT": "250ms",
 }
+#: A new worker rates each protocol that it may use, and reads sysfs dozens of times for each.
+_EAGER_PROTOCOLS = "am/egr/short,am/egr/single/?copy,am/egr/multi/bcopy"
 #: Below this, a copy costs less than the round trip of a fetch.
 _FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
@@ -69,6 +71,8 @@ class RailSpec(NamedTuple):
             devices += ["lo"] * self.for_local_peers
         if self.for_devices:  # cuda_copy exists only where there is a GPU
             settings |= {"TLS": f"{settings['TLS']},cuda_copy", "WARN_INVALID_CONFIG": "n"}
+        elif not self.verbs_device:
+            settings["PROTOS"] = _EAGER_PROTOCOLS
         ports = "{}-{}".format(*self.ports)
         return settings | {"NET_DEVICES": ",".join(devices), "TCP_PORT_RANGE": ports}
 

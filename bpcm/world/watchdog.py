@@ -7,15 +7,15 @@ names the culprit (`diagnosis`). If rank 0 has gone or does not answer, this ran
 import asyncio
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 from bpcm.config import Config
 from bpcm.control import protocol
 from bpcm.control.channel import Channel
 from bpcm.control.coordinator import ANSWER_SECONDS
 from bpcm.control.diagnosis import diagnose, positions_of_departed
+from bpcm.world.inspector import Inspector
+from bpcm.world.message_watch import Pending
 
 TICK_SECONDS = 0.2
 #: A stall is first reported after this long, which finds mismatches and ranks that have gone.
@@ -23,30 +23,6 @@ FIRST_REPORT_SECONDS = 0.4
 #: Reports then become rarer. A small job still sends one this often, to keep findings fresh.
 LONGEST_REPORT_INTERVAL = 5.0
 MOST_FINDINGS = 16
-
-
-class Pending(NamedTuple):
-    """The oldest unfinished collective of a sequence, or one send or receive."""
-
-    number: int
-    #: It changes whenever the sequence makes progress.
-    progress: int
-    members: list[int] | None
-    timeout: float | None
-    #: It is a message that the program is not waiting for.
-    is_optional: bool = False
-    #: The same, and `close` is not waiting for it either, so it cannot time out.
-    is_idle: bool = False
-
-
-class Watched(Protocol):
-    """What the watchdog needs of `bpcm.world.inspector.Inspector`."""
-
-    def pending(self) -> Mapping[int, Pending]: ...
-    def position(self, key: int, number: int, asker: int | None = None) -> protocol.Position: ...
-    def message_stall(self, key: int) -> protocol.MessageStall | None: ...
-    def give_up(self, key: int) -> None: ...
-    def engine_error(self) -> protocol.ErrorReport | None: ...
 
 
 @dataclass
@@ -59,9 +35,9 @@ class _Stall:
 
 
 class Watchdog:
-    def __init__(self, channel: Channel, config: Config, watched: Watched) -> None:
+    def __init__(self, channel: Channel, config: Config, inspector: Inspector) -> None:
         self._rank, self._job, self._member = channel.rank, channel.job, channel.member
-        self._config, self._watched = config, watched
+        self._config, self._inspector = config, inspector
         self._stalls: dict[int, _Stall] = {}
         #: The coordinator's latest for each sequence. It may be out of date.
         self.findings: dict[int, protocol.Finding] = {}
@@ -80,10 +56,10 @@ class Watchdog:
         while not self._member.failure:
             await asyncio.sleep(TICK_SECONDS)
             clock += TICK_SECONDS
-            if error := self._watched.engine_error():
+            if error := self._inspector.engine_error():
                 self._member.report(error)
             previous, self._stalls = self._stalls, {}
-            for key, state in self._watched.pending().items():
+            for key, state in self._inspector.pending().items():
                 stall = previous.get(key)
                 if stall is None or stall.state != state:
                     stall = _Stall(state, clock)
@@ -111,24 +87,24 @@ class Watchdog:
             key,
             number,
             stall.state.members,
-            self._watched.position(key, number),
+            self._inspector.position(key, number),
             seconds,
             warn_after,
             timeout,
-            self._watched.message_stall(key),
+            self._inspector.messages.stall(key),
             stall.state.is_optional,
         )
         if not member.has_lost_coordinator and seconds < deadlines[-1]:
             member.send(report)
             return
-        own = self._watched.position(key, number, self._rank)
+        own = self._inspector.position(key, number, self._rank)
         positions = {self._rank: own} | positions_of_departed(member.leavers, report)
         dead, silent = [0] * member.has_coordinator_died, [0] * (not member.has_lost_coordinator)
         if outcome := diagnose(report, positions, dead, silent, self._job):
             member.handle(outcome)
 
     def _answer(self, inquiry: protocol.Inquiry) -> None:
-        position = self._watched.position(inquiry.sequence, inquiry.number, inquiry.asker)
+        position = self._inspector.position(inquiry.sequence, inquiry.number, inquiry.asker)
         self._member.send(protocol.Answer(inquiry.sequence, inquiry.number, position))
 
     def _note_finding(self, finding: protocol.Finding) -> None:
@@ -138,7 +114,7 @@ class Watchdog:
 
     def _give_up(self, message: protocol.GiveUp) -> None:
         logging.getLogger("bpcm").warning("%s", message.text)
-        self._watched.give_up(message.sequence)
+        self._inspector.messages.give_up(message.sequence)
 
     def _recheck(self, _: protocol.Recheck) -> None:
         self._has_rank_gone = True
