@@ -8,10 +8,11 @@ import asyncio
 import logging
 import socket
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import countOf
 from typing import Any
 
 import zmq
@@ -30,7 +31,7 @@ log = logging.getLogger("bpcm")
 
 
 class TokenBucket:
-    def __init__(self, rate: float, burst: float) -> None:
+    def __init__(self, rate: float = USER_RATE, burst: float = USER_BURST) -> None:
         self._rate, self._burst = rate, burst
         self._tokens, self._refilled_at = burst, time.monotonic()
 
@@ -85,9 +86,9 @@ class AdmissionControl:
         self.refused = 0
         self._clients: dict[int, Client] = {}
         self._connections: Counter[int | str] = Counter()
-        self._pending: Counter[int | str] = Counter()
-        self._buckets: dict[int | str, TokenBucket] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._buckets: dict[int | str, TokenBucket] = defaultdict(TokenBucket)
+        #: The owner of each request that awaits its reply.
+        self._pending: dict[asyncio.Task[None], int | str] = {}
         router.linger = 0
         router.maxmsgsize = protocol.LARGEST_MESSAGE
         router.router_mandatory = True
@@ -120,7 +121,7 @@ class AdmissionControl:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for task in self._tasks:
+        for task in self._pending:
             task.cancel()
         self.router.disable_monitor()
         self._monitor.close(0)
@@ -150,8 +151,6 @@ class AdmissionControl:
         if not client or (client.is_local and sender[::2] != [str(client.uid), str(client.pid)]):
             return None
         client.route = [frame.bytes for frame in frames[:-1][:2]]
-        if client.owner not in self._buckets:
-            self._buckets[client.owner] = TokenBucket(USER_RATE, USER_BURST)
         bucket = client.bucket or self._buckets[client.owner]
         if not bucket.take():
             return self._reply(client, protocol.Refused("too many requests", try_again=True))
@@ -163,14 +162,14 @@ class AdmissionControl:
         if isinstance(request, protocol.Attach):
             client.bucket = client.bucket or TokenBucket(RANK_RATE, RANK_BURST)
         is_slow = isinstance(request, protocol.GetStatus | protocol.GetTrace | protocol.OpenPort)
-        if is_slow and self._pending[client.owner] >= MOST_PENDING:
+        if is_slow and countOf(self._pending.values(), client.owner) >= MOST_PENDING:
             return self._reply(client, protocol.Refused("too many requests", try_again=True))
         with self._refusing_on_error(client):
             reply = self._handle(request, client)
             if isinstance(reply, Awaitable):
-                self._pending[client.owner] += 1
-                self._tasks.add(task := asyncio.create_task(self._reply_later(client, reply)))
-                task.add_done_callback(self._tasks.discard)
+                task = asyncio.create_task(self._reply_later(client, reply))
+                self._pending[task] = client.owner
+                task.add_done_callback(self._pending.pop)
             elif reply:
                 self._reply(client, reply)
         return None
@@ -178,7 +177,6 @@ class AdmissionControl:
     async def _reply_later(self, client: Client, reply: Awaitable[protocol.Reply]) -> None:
         with self._refusing_on_error(client):
             self._reply(client, await reply)
-        self._pending[client.owner] -= 1
 
     @contextmanager
     def _refusing_on_error(self, client: Client) -> Iterator[None]:

@@ -45,8 +45,8 @@ def ask_daemon(path: str, request: protocol.Message, seconds: float = REPLY_SECO
 
 class DaemonClient:
     def __init__(self, config: Config) -> None:
-        self._config = config
-        self._embedded: NodeService | None = None
+        self._socket = config.socket
+        self._embedded = NodeService(config)
         #: Whether there is a daemon, as far as is known.
         self.present = True
 
@@ -61,7 +61,6 @@ class DaemonClient:
     def ask(self, request: protocol.ForService, expected: type[R]) -> R:
         reply = self._ask_daemon(request) if self.present else None
         if reply is None or getattr(reply, "try_again", False):
-            self._embedded = self._embedded or NodeService(self._config)
             reply = self._embedded.handle(request)
         if not isinstance(reply, expected):
             raise ConfigError(getattr(reply, "reason", f"the daemon answered {reply}"))
@@ -69,10 +68,10 @@ class DaemonClient:
 
     def _ask_daemon(self, request: protocol.ForService) -> object:
         try:
-            return ask_daemon(self._config.socket, request)
+            return ask_daemon(self._socket, request)
         except ConnectionError as error:
             self.present = False
             # Having no daemon on the default socket is normal, and deserves no warning.
-            if self._config.socket != DEFAULT_SOCKET or type(error) is ConnectionError:
+            if self._socket != DEFAULT_SOCKET or type(error) is ConnectionError:
                 log.warning("%s; carrying on without it", error)
             return None

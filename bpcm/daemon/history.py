@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -77,19 +77,13 @@ class History:
                     database.executescript(_SCHEMA)
                 return action(database)
         except (OSError, sqlite3.Error, ValueError) as error:
-            if retry and _is_corruption(error) and self._set_aside(error):
-                return self._transact(action, retry=False)
+            if retry and _is_corruption(error):
+                with suppress(OSError):
+                    aside = self._path.rename(f"{self._path}.damaged-{time.time_ns()}")
+                    log.warning("the tuning history is damaged (%s); it is now %s", error, aside)
+                    return self._transact(action, retry=False)
             log.warning("the tuning history %s cannot be used: %s", self._path, error)
             return None
-
-    def _set_aside(self, cause: Exception) -> bool:
-        aside = f"{self._path}.damaged-{time.time_ns()}"
-        try:
-            self._path.rename(aside)
-        except OSError:
-            return False
-        log.warning("the tuning history is damaged (%s); it is now %s", cause, aside)
-        return True
 
 
 def _is_corruption(error: Exception) -> bool:

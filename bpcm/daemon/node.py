@@ -79,7 +79,7 @@ class Node:
 
     async def _ask_ranks(self) -> protocol.Status:
         ranks = self.registry.ranks.values()
-        jobs = await self.registry.status(ranks, lambda number, _: protocol.Ask(number))
+        jobs = await self.registry.status(ranks)
         rails = self.service.rail_status(rail for rank in ranks for rail in rank.info.rails)
         refused = self.admission.refused + (self._cluster.refused if self._cluster else 0)
         return protocol.Status([NodeStatus(self._host, None, rails, jobs, refused)])
@@ -97,10 +97,7 @@ class Node:
         allowed = [rank for rank in ranks if uid in (rank.client.uid, 0, os.geteuid())]
         if ranks and not allowed:
             return protocol.Refused(f"job {request.job} belongs to another user")
-        jobs = self.registry.status(
-            allowed,
-            lambda number, rank: protocol.Ask(number, True, request.cursors.get(rank.info.rank)),
-        )
+        jobs = self.registry.status(allowed, request)
         if not self._cluster or not client.is_local:
             return protocol.Status([NodeStatus(self._host, jobs=await jobs)])
         forwarded = msgspec.structs.replace(request, peers=[], uid=uid)

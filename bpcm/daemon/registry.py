@@ -5,8 +5,7 @@ import functools
 import itertools
 import pwd
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bpcm.daemon import protocol
@@ -86,26 +85,24 @@ class ClientRegistry:
             self.changed.set()
 
     async def status(
-        self, ranks: Iterable[Rank], ask: Callable[[int, Rank], protocol.Ask]
+        self, ranks: Iterable[Rank], trace: protocol.GetTrace | None = None
     ) -> list[JobStatus]:
-        """Sends `ask(number, rank)` to each rank, and groups the answers by job."""
+        """Asks each rank for its report, with its timeline for a `trace`. Groups them by job."""
         number, answers = next(self._numbers), {}
         for rank in list(ranks):
             answers[rank] = rank.answers[number] = asyncio.get_running_loop().create_future()
-            rank.client.send(ask(number, rank))
+            cursor = trace.cursors.get(rank.info.rank) if trace else None
+            rank.client.send(protocol.Ask(number, trace is not None, cursor))
         if answers:
             await asyncio.wait(answers.values(), timeout=ANSWER_SECONDS)
-        jobs: defaultdict[tuple[int, str], list[Rank]] = defaultdict(list)
-        for rank in sorted(answers, key=lambda rank: rank.info.rank):
+        jobs: dict[tuple[int, str], JobStatus] = {}
+        for rank in sorted(answers, key=lambda rank: (rank.job, rank.info.rank)):
             rank.answers.pop(number, None)
             if rank.client in self.ranks:
-                jobs[rank.job].append(rank)
-        statuses = []
-        for (uid, job), members in sorted(jobs.items()):
-            info, weight = members[0].info, members[0].weight
-            reports = [_status_of(rank, answers[rank]) for rank in members]
-            statuses.append(JobStatus(job, info.name, user_name(uid), info.size, weight, reports))
-        return statuses
+                info, user = rank.info, user_name(rank.client.uid)
+                job = JobStatus(info.job, info.name, user, info.size, rank.weight, [])
+                jobs.setdefault(rank.job, job).ranks.append(_status_of(rank, answers[rank]))
+        return list(jobs.values())
 
 
 def _status_of(rank: Rank, answer: asyncio.Future[protocol.Answer]) -> RankStatus:

@@ -28,7 +28,6 @@ class Scheduler:
     def __init__(self, registry: ClientRegistry, config: Callable[[], Config]) -> None:
         self._registry, self._config = registry, config
         self._shares: defaultdict[str, RailShares] = defaultdict(RailShares)
-        self._placements: dict[Rank, cores.Placement] = {}
 
     async def run(self) -> None:
         """Updates the policies periodically, and sleeps while all ranks are idle."""
@@ -39,7 +38,6 @@ class Scheduler:
                 self._registry.changed.clear()
                 self._publish_limits()
                 await asyncio.sleep(PERIOD_SECONDS)
-            self._place_threads()
             self._publish_placements()
 
     def _publish_limits(self) -> None:
@@ -71,29 +69,27 @@ class Scheduler:
                 limits[job] = min(limits.get(job, math.inf), limit)
         return limits
 
-    def _place_threads(self) -> None:
+    def _publish_placements(self) -> None:
         threads = {
             rank: cores.Thread(
                 rank.usage.load,
                 rank.usage.work,
                 rank.info.cores,
                 {core for rail in rank.usage.rails for core in cores_near_interface(rail)},
-                self._placements.get(rank, cores.Placement()).core,
+                rank.policy.cores[0] if rank.policy.cores else None,
             )
             for rank in self._registry.ranks.values()
             if rank.usage.load >= LEAST_LOAD
         }
         busy = [percent / 100 for percent in psutil.cpu_percent(percpu=True)]
-        self._placements = cores.place(threads, busy, self._config().cores)
-        if self._placements:
-            self._registry.changed.set()  # run again, to unpin the threads if their ranks go silent
-
-    def _publish_placements(self) -> None:
-        for rank in list(self._registry.ranks.values()):
-            core, spins = self._placements.get(rank, cores.Placement())
+        placements = cores.place(threads, busy, self._config().cores)
+        for rank in self._registry.ranks.values():
+            core, spins = placements.get(rank, cores.Placement())
             rank.send_policy(
                 protocol.Policy(rank.policy.limits, [] if core is None else [core], spins)
             )
+        if placements:
+            self._registry.changed.set()  # run again, to unpin the threads if their ranks go silent
 
 
 def _matches(cap: Cap, rank: Rank) -> bool:

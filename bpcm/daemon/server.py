@@ -7,7 +7,7 @@ import logging
 import resource
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -149,22 +149,19 @@ async def _watchdog(node: Node) -> None:
 def _lock_socket_path(path: Path) -> Iterator[None]:
     """Without this, ZeroMQ would replace a running daemon's socket, or any other file at `path`."""
     lock_path = path.with_name(path.name + ".lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not path.is_socket():
-            raise ConfigError(f"cannot listen on {path}: it exists and is not a socket")
-        lock = lock_path.open("a")
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {path}: {error.strerror}. Choose another path with --socket."
-        ) from None
-    with lock:
+    with ExitStack() as cleanup:
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and not path.is_socket():
+                raise ConfigError(f"cannot listen on {path}: it exists and is not a socket")
+            lock = cleanup.enter_context(lock_path.open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"a daemon is already listening on {path}") from None
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-            lock_path.unlink()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot listen on {path}: {error.strerror}. Choose another path with --socket."
+            ) from None
+        cleanup.callback(lock_path.unlink)
+        cleanup.callback(path.unlink, missing_ok=True)
+        yield
