@@ -78,44 +78,44 @@ class StoreRendezvous:
 
     def _serve(self, hello: Hello, decide: Decide) -> Outcome:
         deadline, backoff = time.monotonic() + hello.seconds_left, _Backoff(self.size)
-        round_ = _Round.announce(self._store)
-        arrivals, failure = {0: _Arrival("", deadline, hello)}, hello.problem
-        while not failure:
+        round_ = _Round(self._store, nonce := secrets.token_bytes(16))
+        self._store.set(_ANNOUNCEMENT, nonce)
+        arrivals = {0: _Arrival("", deadline, hello)}
+        outcome: Outcome | None = hello.problem
+        while not outcome:
             for request in round_.requests():
                 theirs = unpack(request.hello, Hello) or replace(hello, problem=_UNREADABLE)
-                failure = failure or theirs.problem or wrong_size(theirs, self.size)
+                outcome = outcome or theirs.problem or wrong_size(theirs, self.size)
                 # A rank came twice. If its first process is still alive, it is told of the clash.
                 if old := arrivals.get(request.rank):
                     round_.answer([old.nonce], duplicate(old.hello, theirs))
                 until = time.monotonic() + request.seconds_left
                 arrivals[request.rank] = _Arrival(request.nonce, until, theirs)
-            if failure:
+            if outcome:
                 break
+            first = min(arrivals.values(), key=lambda arrival: arrival.deadline)
             if len(arrivals) == self.size:
                 outcome = decide([arrivals[rank].hello for rank in range(self.size)])
-                round_.answer([new.nonce for rank, new in arrivals.items() if rank], outcome)
-                return outcome
-            first = min(arrivals.values(), key=lambda arrival: arrival.deadline)
-            if time.monotonic() > first.deadline:
+            elif time.monotonic() > first.deadline:
                 absent = [rank for rank in range(self.size) if rank not in arrivals]
-                failure = self._missing(absent, first.hello.seconds_left)
+                outcome = self._missing(absent, first.hello.seconds_left)
             else:
                 backoff.sleep()
-        round_.answer([new.nonce for rank, new in arrivals.items() if rank], failure)
-        if not self._notify_late_ranks(round_, failure, set(arrivals), deadline):
+        round_.answer([new.nonce for rank, new in arrivals.items() if rank], outcome)
+        if not self._notify_late_ranks(round_, outcome, set(arrivals), deadline):
             self._store_error(hello)
-        return failure
+        return outcome
 
     def _notify_late_ranks(
-        self, round_: "_Round", failure: ErrorReport, notified: set[int], deadline: float
+        self, round_: "_Round", outcome: Outcome, notified: set[int], deadline: float
     ) -> bool:
-        """Sends `failure` to ranks as they arrive. False if some have not come by the deadline."""
+        """Sends `outcome` to ranks as they arrive. False if some have not come by the deadline."""
         remaining, backoff = set(range(self.size)) - notified, _Backoff(self.size)
         while remaining and time.monotonic() < deadline:
             backoff.sleep()
             # A rank that was already notified is back for the next rendezvous, and must wait.
             late = [request for request in round_.requests() if request.rank in remaining]
-            round_.answer([request.nonce for request in late], failure)
+            round_.answer([request.nonce for request in late], outcome)
             remaining.difference_update(request.rank for request in late)
         return not remaining
 
@@ -139,12 +139,6 @@ class _Round:
         self._store, self._prefix = store, f"bpcm/round/{nonce.hex()}"
         self._counted = 0
         self._unread: list[str] = []
-
-    @classmethod
-    def announce(cls, store: Any) -> "_Round":
-        nonce = secrets.token_bytes(16)
-        store.set(_ANNOUNCEMENT, nonce)
-        return cls(store, nonce)
 
     def post(self, request: _Request) -> None:
         slot = self._store.add(f"{self._prefix}/count", 1) - 1
