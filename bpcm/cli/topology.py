@@ -12,15 +12,8 @@ from bpcm.cli.options import AsJson
 from bpcm.cli.placing import place_on_this_node
 from bpcm.cli.view import add_row, printable, table
 from bpcm.errors import ArgumentError
-from bpcm.topology.machine import Device, Distance, Machine, read_machine
+from bpcm.topology.machine import Device, Machine, read_machine
 from bpcm.topology.placement import best_ring
-
-_DISTANCE_LABELS = {
-    Distance.SWITCH: "switch",
-    Distance.HOST_BRIDGE: "bridge",
-    Distance.SOCKET: "socket",
-    Distance.MACHINE: "across",
-}
 
 
 def topology(
@@ -76,7 +69,7 @@ def _interconnect(gpu: Device, other: Device) -> str:
     if gpu is other:
         return ""
     nvlinks = gpu.nvlinks_to(other)
-    return f"NV x{nvlinks}" if nvlinks else _DISTANCE_LABELS[gpu.distance(other)]
+    return f"NV x{nvlinks}" if nvlinks else gpu.distance(other).name.lower()
 
 
 def _cpu_list(cores: list[int]) -> str:

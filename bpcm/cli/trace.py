@@ -13,7 +13,7 @@ from typer import Argument, Option
 from bpcm.cli.options import Socket, WholeCluster, query_daemon
 from bpcm.cli.view import printable
 from bpcm.daemon.protocol import GetStatus, GetTrace
-from bpcm.daemon.reports import NodeStatus, RankReport
+from bpcm.daemon.reports import JobStatus, NodeStatus, RankReport
 from bpcm.errors import ArgumentError, BpcmError
 
 POLL_SECONDS = 0.1
@@ -36,8 +36,8 @@ def trace(
     """Record a running job's operations, as a timeline for ui.perfetto.dev."""
     nodes = query_daemon(socket, GetStatus(cluster))
     chosen = _choose(nodes, job)
-    hosting = [node for node in nodes if any(each.job == chosen for each in node.jobs)]
-    recording = Recording(GetTrace(chosen, {}, [n.peer for n in hosting if n.peer is not None]))
+    hosting = [node for node in nodes if any(each.job == chosen.job for each in node.jobs)]
+    recording = Recording(GetTrace(chosen.job, {}, [n.peer for n in hosting if n.peer is not None]))
     recording.add(query_daemon(socket, recording.request))
     try:
         with output.open("w") as file:
@@ -49,19 +49,18 @@ def trace(
             json.dump({"traceEvents": list(recording.events())}, file)
     except OSError as error:
         raise ArgumentError(f"cannot write {output}: {error.strerror}") from None
-    size = next(each.size for each in hosting[0].jobs if each.job == chosen)
     count, ranks = sum(map(len, recording.spans.values())), len(recording.hosts)
-    print(f"{output}: {count} operations of {ranks} of the job's {size} ranks")
+    print(f"{output}: {count} operations of {ranks} of the job's {chosen.size} ranks")
     if recording.lost:
         print(f"{recording.lost} more came too fast to be recorded")
 
 
-def _choose(nodes: list[NodeStatus], wanted: str | None) -> str:
-    running = {job.job: job.name for node in nodes for job in node.jobs}
-    matching = [job for job, name in running.items() if wanted in (None, job, name)]
+def _choose(nodes: list[NodeStatus], wanted: str | None) -> JobStatus:
+    running = {job.job: job for node in nodes for job in node.jobs}.values()
+    matching = [job for job in running if wanted in (None, job.job, job.name)]
     if len(matching) == 1:
         return matching[0]
-    listed = ", ".join(printable(f"{name} ({job})") for job, name in running.items()) or "none"
+    listed = ", ".join(printable(f"{job.name} ({job.job})") for job in running) or "none"
     problem = "several jobs match; give an id" if matching else "there is no such job"
     raise ArgumentError(f"{problem}. Running: {listed}")
 

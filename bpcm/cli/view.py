@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from bpcm.daemon.reports import (
@@ -33,10 +33,7 @@ def rate(bytes_per_second: float | None) -> str:
 
 
 def table(*headings: str) -> Table:
-    made = Table(box=None, pad_edge=False)
-    for heading in headings:
-        made.add_column(heading, overflow="fold")
-    return made
+    return Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
 
 
 def add_row(to: Table, *cells: object, style: str = "") -> None:

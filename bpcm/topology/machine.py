@@ -18,20 +18,20 @@ SWITCH = "NVSwitch"
 
 
 class Distance(IntEnum):
-    """The closest thing that two devices share. SOCKET is a CPU socket, or NUMA node."""
+    """Two devices share a PCIe switch, a host bridge or a CPU socket (NUMA node), or none."""
 
     SWITCH = 0
-    HOST_BRIDGE = 1
+    BRIDGE = 1
     SOCKET = 2
-    MACHINE = 3
+    ACROSS = 3
 
 
 #: The fraction of PCIe bandwidth that remains at each distance. Only their order matters much.
 _PENALTY = {
     Distance.SWITCH: 1,
-    Distance.HOST_BRIDGE: 0.7,
+    Distance.BRIDGE: 0.7,
     Distance.SOCKET: 0.6,
-    Distance.MACHINE: 0.4,
+    Distance.ACROSS: 0.4,
 }
 
 
@@ -53,8 +53,8 @@ class Device:
         if self.path[:2] == other.path[:2]:
             return Distance.SWITCH
         if self.numa != other.numa:
-            return Distance.MACHINE
-        return Distance.HOST_BRIDGE if self.path[0] == other.path[0] else Distance.SOCKET
+            return Distance.ACROSS
+        return Distance.BRIDGE if self.path[0] == other.path[0] else Distance.SOCKET
 
     def nvlinks_to(self, other: "Device") -> int:
         return self.nvlinks[other.path[-1]] or min(self.nvlinks[SWITCH], other.nvlinks[SWITCH])

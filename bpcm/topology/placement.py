@@ -18,11 +18,12 @@ class RankPlacement(NamedTuple):
 
 
 def ring_score(ring: Ring, closed: bool = True) -> tuple[float, ...]:
-    """The slowest hop's bandwidth, then the sum of all hops, then the bandwidth to the host."""
+    """The slowest hop's bandwidth, the sum of all hops, the bandwidth to the host, a tie-break."""
     following = ring[1:] + ring[:1] * (closed and len(ring) > 1)
     hops = [round(a.speed_to(b), 3) for a, b in zip(ring, following, strict=False)]
     uplinks = {gpu.path[:2]: gpu.speed for gpu in sorted(ring, key=lambda gpu: gpu.speed)}
-    return min(hops, default=0), round(sum(hops), 3), sum(uplinks.values())
+    low_indices = (-gpu.index for gpu in ring)
+    return min(hops, default=0), round(sum(hops), 3), sum(uplinks.values()), *low_indices
 
 
 def best_ring(gpus: Sequence[Device], count: int) -> Ring:
@@ -36,14 +37,10 @@ def best_ring(gpus: Sequence[Device], count: int) -> Ring:
             if gpu.index > ring[0].index and gpu not in ring
         ]
         distinct: dict[object, Ring] = {}
-        for ring in sorted(longer, key=lambda ring: _sort_key(ring, closed=False), reverse=True):
+        for ring in sorted(longer, key=lambda ring: ring_score(ring, closed=False), reverse=True):
             distinct.setdefault((frozenset(ring), ring[-1]), ring)
         rings = list(distinct.values())[:BEAM]
-    return max(rings, key=_sort_key)
-
-
-def _sort_key(ring: Ring, closed: bool = True) -> tuple[float, ...]:
-    return *ring_score(ring, closed), *(-gpu.index for gpu in ring)
+    return max(rings, key=ring_score)
 
 
 def place_ranks(
