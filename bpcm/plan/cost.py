@@ -23,29 +23,21 @@ SHARED_MEMORY = Medium(latency=1e-6, overhead=0.2e-6, bandwidth=10e9)
 NETWORK = Medium(latency=25e-6, overhead=5e-6, bandwidth=1.25e9)
 
 
-@dataclass(frozen=True)
 class Workload:
     """The argument of a cost function, which returns seconds, or None if it does not apply."""
-
-    layout: Layout
-    #: The size of one block.
-    nbytes: int
 
     local = SHARED_MEMORY
     network = NETWORK
 
-    @property
-    def size(self) -> int:
-        return self.layout.size
-
-    @property
-    def nodes(self) -> int:
-        return len(self.layout.nodes)
-
-    @property
-    def per_node(self) -> int:
-        """The largest number of ranks on one node."""
-        return max(map(len, self.layout.nodes))
+    def __init__(self, layout: Layout, nbytes: int) -> None:
+        """`nbytes` is the size of one block."""
+        self.layout, self.nbytes = layout, nbytes
+        self.size = size = layout.size
+        self.nodes = len(layout.nodes)
+        #: The largest number of ranks on one node.
+        self.per_node = max(map(len, layout.nodes))
+        #: `flat`'s `crossing` for an all-to-all pattern, plus 10% for congestion in the switches.
+        self.all_to_all_crossing = 1.1 * self.per_node * (size - self.per_node) / max(size - 1, 1)
 
     def flat(self, hops: float, nbytes: float, messages: float = 0, crossing: float = 1) -> float:
         """Estimates the seconds of a topology-blind algorithm in which a rank sends `nbytes`.
@@ -55,8 +47,3 @@ class Workload:
         if self.nodes == 1:
             return self.local.time(hops, nbytes, messages)
         return self.network.time(hops, nbytes * crossing, messages)
-
-    @property
-    def all_to_all_crossing(self) -> float:
-        """`crossing` for an all-to-all pattern, plus 10% for congestion in the switches."""
-        return 1.1 * self.per_node * (self.size - self.per_node) / max(self.size - 1, 1)

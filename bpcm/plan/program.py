@@ -115,6 +115,10 @@ class Program:
     def __init__(self, collective: Collective, rank: int, layout: Layout, root: int = 0) -> None:
         self.collective, self.layout = collective, layout
         self.rank, self.size, self.root = rank, layout.size, root
+        #: The ranks of each node.
+        self.nodes = layout.nodes
+        #: The ranks of this rank's node.
+        self.local_ranks = layout.nodes[layout.node_of[rank]]
         self.actions: list[Action] = []
         #: Units in a block. Every chunk starts and ends on a unit boundary.
         self.units = 1
@@ -126,16 +130,6 @@ class Program:
         self.data = self.input = self.output
         if collective.input:
             self.input = Chunk(self, INPUT, 0, collective.input.count(self.size, at_root), 1)
-
-    @property
-    def nodes(self) -> tuple[tuple[int, ...], ...]:
-        """The ranks of each node."""
-        return self.layout.nodes
-
-    @property
-    def local_ranks(self) -> tuple[int, ...]:
-        """The ranks of this rank's node."""
-        return self.layout.nodes[self.layout.node_of[self.rank]]
 
     def ranks_from(self, first: int) -> list[int]:
         """Returns all ranks, starting at `first`, with the ranks of each node adjacent."""
