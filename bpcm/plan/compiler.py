@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bpcm.plan.program import Chunk, Program
+from bpcm.plan.program import Operand, Program
 
 Table = np.ndarray[Any, np.dtype[np.int64]]
+#: An operand's buffer, its first unit, and the step that last wrote that unit.
+_Place = tuple[int, int, int]
 NONE = -1
 
 
@@ -59,26 +61,19 @@ def compile_plan(program: Program, widest: int) -> Plan:
     writers: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
 
-    def read(chunk: Chunk | None, skip: int, width: int, waits: set[int]) -> tuple[int, int, int]:
+    def use(chunk: Operand, skip: int, width: int, waits: set[int], writes: bool = False) -> _Place:
         if chunk is None:
             return NONE, 0, NONE
         unit = chunk.start * program.units // chunk.scale + skip
         first = unit * buffers + chunk.buffer
         for key in range(first, first + width * buffers, buffers):
             waits.add(writers.get(key, NONE))
-            readers.setdefault(key, []).append(len(rows))
+            if writes:
+                waits.update(readers.pop(key, ()))
+                writers[key] = len(rows)
+            else:
+                readers.setdefault(key, []).append(len(rows))
         return chunk.buffer, unit, writers.get(first, NONE)
-
-    def write(chunk: Chunk | None, skip: int, width: int, waits: set[int]) -> tuple[int, int]:
-        if chunk is None:
-            return NONE, 0
-        unit = chunk.start * program.units // chunk.scale + skip
-        first = unit * buffers + chunk.buffer
-        for key in range(first, first + width * buffers, buffers):
-            waits.add(writers.get(key, NONE))
-            waits.update(readers.pop(key, ()))
-            writers[key] = len(rows)
-        return chunk.buffer, unit
 
     for index, (_, peer, out, left, right, _) in enumerate(program.actions):
         shape = out or right
@@ -87,8 +82,8 @@ def compile_plan(program: Program, widest: int) -> Plan:
         for skip in range(0, total, widest):
             width = min(widest, total - skip)
             waits: set[int] = set()
-            sources = read(left, skip, width, waits) + read(right, skip, width, waits)
-            target = write(out, skip, width, waits)
+            sources = use(left, skip, width, waits) + use(right, skip, width, waits)
+            target = use(out, skip, width, waits, writes=True)[:2]
             needs += waits - {NONE, len(rows)}
             rows.append((index, peer, width, *target, *sources, len(needs)))
 

@@ -1,7 +1,7 @@
 """Every rank talks to every other: the fewest hops, for small messages and for one node."""
 
 from bpcm.plugin import Program, Workload, algorithm
-from bpcm_plugins.phases import others, sharded_allreduce, tree_broadcast
+from bpcm_plugins.phases import others, sharded_allreduce, tree_broadcast, tree_reduce
 
 
 def exchange_cost(w: Workload) -> float:
@@ -63,14 +63,11 @@ def allgather(p: Program) -> None:
 @algorithm("reduce_scatter", name="direct", cost=exchange_cost)
 def reduce_scatter(p: Program) -> None:
     block = p.input.split(p.size)
-    so_far = block[p.rank]
     for peer in others(p, range(p.size)):
         p.send(peer, block[peer])
-    for peer in reversed(others(p, range(p.size))):
-        p.recv_reduce(peer, p.output, so_far)
-        so_far = p.output
+    tree_reduce(p, None, others(p, range(p.size))[::-1], block[p.rank], p.output)
     if p.size == 1:
-        p.copy(p.output, so_far)
+        p.copy(p.output, p.input)
 
 
 @algorithm("alltoall", name="direct", cost=exchange_cost)
