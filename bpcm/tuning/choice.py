@@ -16,11 +16,11 @@ KIB, MIB = 2**10, 2**20
 
 
 class Tuned(NamedTuple):
-    """The tuner's settings. They override the defaults, and a rule overrides them."""
+    """The tuner's settings. Those that are set override the defaults, and a rule overrides them."""
 
     algorithm: str | None = None
-    segment: int | None = None
-    window: int | None = None
+    segment: int = 0
+    window: int = 0
     #: "all"; "near" for the rails nearest to the rank; or "fast" for all but the slowest.
     rails: str = "all"
 

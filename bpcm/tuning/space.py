@@ -59,8 +59,6 @@ class Space:
         return [each for each in admitted if self._overhead(each, measurement) <= limit]
 
     def _changes(self, best: Tuned, measurement: Measurement) -> Iterator[Tuned]:
-        assert best.segment
-        assert best.window
         w = self.workload
         if w.nodes > 1:
             yield best._replace(rails="all")
@@ -80,8 +78,6 @@ class Space:
 
     def _overhead(self, tuned: Tuned, measurement: Measurement) -> float:
         """Estimates the fraction of the time lost to per-message overhead and a small window."""
-        assert tuned.segment
-        assert tuned.window
         w, rate = self.workload, self.nbytes / measurement.seconds
         medium = w.local if w.nodes == 1 else w.network
         overhead = medium.overhead * self.nbytes / tuned.segment / measurement.seconds
