@@ -192,14 +192,10 @@ class WorkFuture(OrderedFuture):
     """Completes with `result` (a tensor or a list) when `work` is done; at once if that is None."""
 
     def __init__(
-        self,
-        work: Work | None,
-        result: Any,
-        device: torch.device | None,
-        comm: Communicator,
-        is_collective: bool = True,
+        self, work: Work | None, result: Any, comm: Communicator, is_collective: bool = True
     ) -> None:
-        gpus = [device] if device and device.type == "cuda" else []
+        tensors = result if isinstance(result, list) else [result]
+        gpus = [tensors[0].device] if tensors and tensors[0].is_cuda else []
         super().__init__(Dependencies([comm] * is_collective, [work] if work else [], gpus))
         internals.wrap_collect_all(_collected)
         self._work, self._result, self._comm = work, result, comm

@@ -97,7 +97,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         # Under DDP's `join`, a rank without data gets here outside a backward pass.
         should_step = state.pipeline and internals.in_backward()
         state.in_flight.append((work, pairs_of(bucket) if should_step else []))
-    future = WorkFuture(work, gradients, gradients.device, comm)
+    future = WorkFuture(work, gradients, comm)
     if bucket.is_last():
         # DDP would wait next anyway, but its wait ignores Ctrl-C and hides the error's type.
         state.finish_step()

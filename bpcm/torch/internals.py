@@ -61,6 +61,10 @@ def untraced(code: _Code) -> _Code:
 
 # Making process groups
 
+default_store: Callable[[], Any] = distributed_c10d._get_default_store
+set_group_name: Callable[[Any, str], None] = c10d.ProcessGroup._set_group_name
+set_group_description: Callable[[Any, str], None] = c10d.ProcessGroup._set_group_desc
+
 
 class GroupRequest(NamedTuple):
     """What torch knows about the group that it is making, but does not tell a backend."""
@@ -82,10 +86,6 @@ def group_request() -> GroupRequest:
         raise LookupError("torch is not making a process group")
     known = frame.f_locals
     return GroupRequest(known["backend_config"].device_backend_map, known["store"], known["pg"])
-
-
-def default_store() -> Any:
-    return distributed_c10d._get_default_store()
 
 
 def unlisted_group(backends: dict[str, str], request: GroupRequest, options: Any, own: Any) -> Any:
@@ -142,20 +142,14 @@ def backend_options(name: str, timeout: timedelta, ranks: Sequence[int]) -> Simp
     )
 
 
-def set_group_name(group: Any, name: str) -> None:
-    group._set_group_name(name)
-
-
-def set_group_description(group: Any, description: str) -> None:
-    group._set_group_desc(description)
-
-
 # Work and futures
 
 #: Whether a compiled graph may wait for a collective that was started outside it.
 graphs_may_wait: Callable[[], bool] = c10d._allow_inflight_collective_as_graph_input
 #: Registers the work that `wait_in_graph` on this tensor will wait for.
 register_work: Callable[[torch.Tensor, dist.Work], None] = c10d._register_work
+#: Given a future and `check`, makes torch call `check(value)`, which may raise, on Python's reads.
+check_value_with: Callable[[Any, Callable[[Any], None]], None] = torch._C.Future._set_unwrap_func
 
 
 def wait_in_graph(tensor: torch.Tensor) -> None:
@@ -164,11 +158,6 @@ def wait_in_graph(tensor: torch.Tensor) -> None:
 
 def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]  # torch 2.11 has no `op.factor`
-
-
-def check_value_with(future: Any, check: Callable[[Any], None]) -> None:
-    """Makes torch call `check(value)`, which may raise, whenever Python reads the value."""
-    future._set_unwrap_func(check)
 
 
 @functools.cache
@@ -181,13 +170,12 @@ def wrap_collect_all(wrap: Callable[[Any, list[Any]], Any]) -> None:
 
 # The profiler, autograd and tensors
 
+#: Given a record and a future, ends the record when the future completes.
+end_record_with: Callable[[Any, Any], Any] = profiler.record_function._call_end_callbacks_on_future
+
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
-
-
-def end_record_with(record: profiler.record_function, future: torch.futures.Future[Any]) -> None:
-    record._call_end_callbacks_on_future(future)
 
 
 @functools.cache

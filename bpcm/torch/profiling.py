@@ -56,7 +56,7 @@ def begin(name: str) -> Callable[[Work | None], Work | None]:
 
 
 def start(name: str, operation: Callable[..., Work], *arguments: Any, **options: Any) -> Work:
-    """Starts a communicator's operation asynchronously, and records it if the profiler is on."""
+    """Starts a communicator's asynchronous operation, and records it if the profiler is on."""
     end_with = begin(name) if internals.is_profiling() else None
-    work = operation(*arguments, **{"async_op": True} | options)
+    work = operation(*arguments, **options)
     return (end_with and end_with(work)) or work

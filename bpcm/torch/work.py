@@ -61,11 +61,8 @@ class TorchWork(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         with _making_a_future:
             if not self._future:
-                device = self.tensors[0].device if self.tensors else None
                 is_collective = OPERATIONS[self.operation].options is not None
-                self._future = futures.WorkFuture(
-                    self.work, self.tensors, device, self.comm, is_collective
-                )
+                self._future = futures.WorkFuture(self.work, self.tensors, self.comm, is_collective)
             return self._future
 
     def let_graphs_wait(self) -> None:
