@@ -37,10 +37,11 @@ def gathered(group=None):
     return [place.item() for place in places]
 
 
-def progress_threads():
+def control_threads():
+    """Each job has its own, whereas all of a process's jobs share the progress thread."""
     import threading
 
-    return sum(thread.name == "bpcm-progress" for thread in threading.enumerate())
+    return sum(thread.name == "bpcm-control" for thread in threading.enumerate())
 
 
 def two_jobs_make_a_group(second_backend):
@@ -90,13 +91,13 @@ def one_job_is_aborted():
     from torch.distributed.device_mesh import init_device_mesh
 
     dist.init_process_group("bpcm")
-    me, one_job = dist.get_rank(), progress_threads()
+    me, one_job = dist.get_rank(), control_threads()
     mesh = init_device_mesh("cpu", (2, 1))
     subgroups = dist.new_group(), dist.new_group(use_local_synchronization=True), mesh.get_group(0)
     assert [gathered(group) for group in subgroups] == [[0, 1]] * 3
-    assert progress_threads() == one_job > 0
+    assert control_threads() == one_job > 0
     first, second = own_group("first", me, 2), own_group("second", me, 2)
-    assert progress_threads() == 3 * one_job
+    assert control_threads() == 3 * one_job
     dist.barrier()
     first.abort()
     assert gathered() == gathered(second) == [0, 1]
@@ -185,13 +186,13 @@ def bind_a_device():
         mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
     ):
         dist.init_process_group("bpcm", device_id=gpu)
-        me, one_job = dist.get_rank(), progress_threads()
+        me, one_job = dist.get_rank(), control_threads()
         # With a bound device, this is how torch makes the groups of a device mesh.
         split, some = dist.split_group(split_ranks=[[0, 2], [1]]), dist.new_group([0, 1])
     assert dist.group.WORLD.bound_device_id == split.bound_device_id == gpu
     assert gathered(split) == dist.get_process_group_ranks(split) == [[0, 2], [1]][me % 2]
     assert me == 2 or gathered(some) == [0, 1]
-    assert progress_threads() == one_job
+    assert control_threads() == one_job
     dist.destroy_process_group()
 
 
