@@ -198,7 +198,7 @@ def sum_with_star():
 def test_the_tutorials_plug_in_as_an_installed_package(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--target", tmp_path]
     subprocess.run([*install, ROOT / "examples/plugin"], check=True)
-    env = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    env = {"PYTHONPATH": f"{ROOT}:{ROOT}/transport:{ROOT}/plugins:{tmp_path}"}
     assert run(sum_with_star, 3, env=env, fresh=True) == ["star"] * 3
     output = succeed(*BPCM, "check", "-a", "star", env=clean_environment() | env)
     assert "ok     allreduce algorithm 'star'" in output
