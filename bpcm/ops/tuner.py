@@ -128,8 +128,6 @@ class _Search:
         self.experiment, self._steps = self._experiments.send(measurement), 0
 
     def _store(self, best: Tuned, seconds: float) -> None:
-        assert best.segment
-        assert best.window
         self.settled, world = True, self._group.world
         found = protocol.Tuning(
             best.algorithm, best.segment, best.window, best.rails, seconds / self._nbytes
