@@ -20,6 +20,7 @@ def second_worlds(first_is):
     for _ in range(ROUNDS):
         with bpcm.init() as first:
             first.allreduce(start := np.array([time.monotonic() + 0.5], np.float64), "max")
+            time.sleep(0.1)  # a failure must not reach a rank that is still in that call
             with suppress(bpcm.MismatchError):
                 first.allreduce(np.ones(1000 + first.rank * (first_is == "failed"), np.float32))
             if first_is != "open":

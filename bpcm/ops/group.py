@@ -128,22 +128,22 @@ class Group:
             spans_nodes=len(self.layout.nodes) > 1,
             lanes={rank: lanes[peer] for rank, peer in peers.items()},
             remote_peers=peers.keys() - self.local_ranks,
-            avoided_rails=self._avoided_rails(choice, root, tuned or Tuned()),
+            avoided_rails=self._avoided_rails(choice, root, tuned and tuned.rails),
             gpu=gpu,
             transfer_modes=modes,
         )
         is_tuned = self._is_tuned and is_worth_tuning(collective, self.layout, nbytes)
         return build_schedule(request, choice, program, place, is_tuned)
 
-    def _avoided_rails(self, choice: Choice, root: int, tuned: Tuned) -> int:
+    def _avoided_rails(self, choice: Choice, root: int, tuned_rails: str | None) -> int:
         network, near = self.world.network, self.world.config.near_rails
         if not network:
             return 0
         if choice.rails:
             return network.rails_other_than(choice.rails)
-        if tuned.rails == "fast":
+        if tuned_rails == "fast":
             return network.slowest_rail()[0]
-        if not near or tuned.rails == "all" or len(self.local_ranks) == 1:
+        if not near or tuned_rails == "all" or len(self.local_ranks) == 1:
             return 0
         # Keep to the near rails only if every local rank sends off the node. Otherwise the rails
         # of those that do not would stay idle.

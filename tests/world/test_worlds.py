@@ -126,6 +126,7 @@ def gpu_in_two_worlds():
         for work, x in zip(works, arrays, strict=True):
             work.wait()
             np.testing.assert_array_equal(np.asarray(x), ramp_sum(2, 100_000))
+        second.barrier()
         fail(first)
         first.close()
         check_collectives(second, 5000, put=gpu.array)

@@ -42,7 +42,7 @@ _RDMA_SETTINGS = {
     "RC_TIMEOUT": "250ms",
 }
 #: A new worker rates each protocol that it may use, and reads sysfs dozens of times for each.
-_EAGER_PROTOCOLS = "am/egr/short,am/egr/single/?copy,am/egr/multi/bcopy"
+_EAGER_PROTOCOLS = "am/egr/single/?copy,am/egr/multi/bcopy"
 #: Below this, a copy costs less than the round trip of a fetch.
 _FETCH_FROM = 32 * 1024
 #: An interface that has just come up can be missing from UCX's list for a moment.
@@ -109,8 +109,7 @@ class UcxRailDriver:
         self._send_worker = self._worker if is_rdma else _open_worker(self._context, spec)
         self.address = bytes(self._worker.address)
         low, high = spec.ports
-        self.listeners = sorted(a for a in sockets.listeners() - others if low <= a[1] <= high)
-        sockets.keep_accepted_alive(self.listeners)
+        self.listeners = sockets.adopt_listeners(lambda a: a not in others and low <= a[1] <= high)
         self.state = messages.UcxRail.new(
             **binding._asdict(),
             connect=callback(messages.connect),

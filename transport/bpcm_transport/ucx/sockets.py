@@ -9,7 +9,7 @@ import os
 import socket
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 Address = tuple[str, int]
@@ -21,13 +21,16 @@ def listeners() -> set[Address]:
     return {each.getsockname()[:2] for each in _tcp_sockets() if _listens(each)}
 
 
-def keep_accepted_alive(addresses: Collection[Address]) -> None:
-    """Accepted sockets inherit this, and so notice a peer whose goodbye was lost."""
+def adopt_listeners(is_ours: Callable[[Address], bool]) -> list[Address]:
+    """Turn keepalive on. Accepted sockets inherit it, and so notice a peer whose FIN was lost."""
+    found = []
     for each in _tcp_sockets():
-        if _listens(each) and each.getsockname()[:2] in addresses:
+        if _listens(each) and is_ours(address := each.getsockname()[:2]):
+            found.append(address)
             each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():
                 each.setsockopt(socket.IPPROTO_TCP, option, value)
+    return sorted(found)
 
 
 class Reaper:
