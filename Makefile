@@ -3,13 +3,16 @@ VENV := .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALL := $(VENV)/bin/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint tools bench test-rdma test-gpu bench-gpu gpu-deps test-waits test-trainers
+.PHONY: demo test test-quick lint tools bench test-rdma test-gpu bench-gpu gpu-deps test-waits test-trainers
 
 demo: $(VENV)/.demo
 	examples/demo.sh $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: lint tools
 	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(VENV)/bin/pytest --numprocesses 2 --dist worksteal -m "not (root or guest or slow)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check

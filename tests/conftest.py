@@ -16,6 +16,13 @@ def require(reason_against):
         pytest.skip(reason_against)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker("root")
+
+
 @pytest.fixture
 def cluster():
     """cluster(hosts, rails) makes hosts in network namespaces, for the length of the test."""

@@ -1,12 +1,15 @@
 """Decides which thread drives the engine, and when that thread spins or sleeps.
 
 The **driver** is the thread that holds `driver_lock`. It makes **sweeps**, each of which advances
-every world's operations and polls its transports. A caller that waits for an operation becomes the
-driver if nobody else is, which saves two thread switches. Otherwise the progress thread drives, and
-between operations it keeps the network lanes answering.
+the active operations of every world, and polls the transports that are due. A caller that waits
+for an operation drives if the lock is free, which saves two thread switches. Otherwise the progress
+thread drives. It keeps the lock, even asleep, until no operation is left, and callers then only
+wait. Between operations it keeps the network lanes answering.
 
 Whoever goes to sleep sets a flag first, then looks for work once more. Whoever adds work looks at
 the flag afterwards. The fences between the two steps ensure that one of them sees the other.
+
+The undecorated functions are compiled too, by `runner` and `fastcall`.
 """
 
 from enum import IntEnum
@@ -39,39 +42,39 @@ from bpcm_transport.native.system import (
 
 #: A waiting caller returns to Python this often, so that Ctrl-C is noticed.
 PYTHON_TURN = 100 * MILLISECOND
-#: After this long without progress the driver counts as idle.
+#: After this long without progress the driver is idle: it buffers refused messages, and yields.
 IDLE_AFTER = 15 * MICROSECOND
 #: While callers drive, the progress thread checks this often whether they still do.
 STANDBY = 5 * MILLISECOND
-#: A busy caller polls the network of a world that has no operations only in every so many sweeps.
-IDLE_WORLD_SWEEPS = 256
+#: A driver that is not idle does what is less urgent only once in so many sweeps.
+RARE_SWEEPS = 256
 #: What RUN returns if it could not allocate the operation.
 NO_MEMORY = -1
-#: So much that glibc always maps it by itself, and so returns it to the system when it is freed.
+#: The size of `EngineState.reserve`. glibc maps this much by itself, so `free` really returns it.
 RESERVE_BYTES = 33 * 1024 * 1024
 
 
-class Entry(IntEnum):
+class Service(IntEnum):
     """The ways into `serve`. They share one function, so that the driver is compiled only once."""
 
     #: Submit a blocking operation on the sequence `subject`, and wait for one PYTHON_TURN. Returns
-    #: 0 if all is done, or else the operation, which Python must pass to `free_operation`.
+    #: 0 if it has succeeded untimed, or NO_MEMORY, or else the operation, for `free_operation`.
     RUN = 0
-    #: Wait for the operation `subject`, for at most `schedule` nanoseconds. Returns its state.
+    #: Wait for the operation `subject`. `schedule` is a timeout here, of at most one PYTHON_TURN.
     WAIT = 1
     #: Be the progress thread of the engine `subject`.
     PROGRESS = 2
 
 
 def serve(
-    entry: int, subject: int, schedule: int, input: int, output: int, event: int, tag: int
+    service: int, subject: int, schedule: int, input: int, output: int, event: int, tag: int
 ) -> int:
-    if entry == Entry.PROGRESS:
+    if service == Service.PROGRESS:
         view(EngineState, subject).reserve = malloc(RESERVE_BYTES)
         _progress(view(EngineState, subject))
         free_reserve(view(EngineState, subject))
         return 0
-    if entry == Entry.WAIT:
+    if service == Service.WAIT:
         return _wait(view(Operation, subject), min(schedule, PYTHON_TURN))
     op = view(Operation, malloc(size_of(Operation)))
     if not op:
@@ -91,8 +94,9 @@ def start(
 ) -> int:
     """Submit an asynchronous operation. Wake the driver, unless the caller is about to wait."""
     op = view(Operation, address)
+    will_wait = op.call_modes == CallMode.BLOCKING
     submit(op, view(OpSequence, sequence), view(Schedule, schedule), input, output, event, tag)
-    if op.call_modes != CallMode.BLOCKING:
+    if not will_wait:
         _wake(op.world.engine)
     return 0
 
@@ -103,19 +107,21 @@ def free_operation(address: int) -> int:
 
 
 def take_completed(address: int) -> int:
-    """Returns the first of a world's finished asynchronous operations. `next` links the others."""
+    """Remove and return the oldest of a world's finished asynchronous operations, or 0."""
     world = view(WorldState, address)
     spin_lock(world.engine.queue_lock)
-    op, world.completed.first = world.completed.first, view(Operation, 0)
+    op = world.completed.first
+    if op:
+        world.completed.first = op.next
     unlock(world.engine.queue_lock)
     return op.address
 
 
 def wait_for_completed(address: int, seen: int) -> int:
-    """Sleep until an asynchronous operation finishes. `seen` is what the last call returned."""
+    """Sleep for a PYTHON_TURN or until a completion. `seen` is what the last call returned."""
     world = view(WorldState, address)
-    wait_for_signal(world.has_completed, seen, PYTHON_TURN)
-    return world.has_completed.count
+    wait_for_signal(world.completions, seen, PYTHON_TURN)
+    return world.completions.count
 
 
 @compiled
@@ -128,7 +134,7 @@ def _wait(op: Operation, longest: int) -> int:
         fence()
         if _has_work(engine) or engine.progress_awaits_network:
             engine.progress_awaits_network = False
-            ring_doorbell(engine.alarm)
+            ring_doorbell(engine.progress_doorbell)
         return op.state
     _wake(engine)
     deadline = now() + longest
@@ -145,7 +151,7 @@ def _wake(engine: EngineState) -> None:
     if engine.driver_sleeps:
         ring_doorbell(engine.doorbell)
     elif engine.progress_sleeps:
-        ring_doorbell(engine.alarm)
+        ring_doorbell(engine.progress_doorbell)
 
 
 @compiled
@@ -154,19 +160,21 @@ def _progress(engine: EngineState) -> None:
     while not engine.is_stopping:
         # Watching the network while callers drive would wake this thread for each of their packets.
         is_alone, turns = engine.caller_turns == turns, engine.caller_turns
-        timeout, watched = STANDBY if engine.descriptor_count else FOREVER, 0
+        timeout, descriptors = FOREVER, 0
         # With several worlds, the callers may be leaving one's network unpolled.
         is_needed = is_alone or _has_work(engine) or engine.slots_used > 1
         if is_needed and try_lock(engine.driver_lock):
             _drive(engine, view(Operation, 0), FOREVER)
-            watched = engine.descriptor_count if is_alone else 0
-            timeout = _arm(engine) if watched else STANDBY if engine.descriptor_count else FOREVER
-            engine.progress_awaits_network = watched > 0
+            if is_alone and engine.descriptor_count:
+                timeout, descriptors = _arm(engine), engine.descriptor_count
+            engine.progress_awaits_network = descriptors > 0
             unlock(engine.driver_lock)
+        if engine.descriptor_count and not descriptors:
+            timeout = STANDBY
         engine.progress_sleeps = True
         fence()
         if engine.driver_lock.held or not _has_work(engine):
-            sleep(engine.alarm, engine.descriptors.address, watched, timeout)
+            sleep(engine.progress_doorbell, engine.descriptors.address, descriptors, timeout)
         engine.progress_sleeps = False
 
 
@@ -177,7 +185,8 @@ def _drive(engine: EngineState, op: Operation, longest: int) -> None:
     deadline = stalled_since = time = sweeps = 0
     while True:
         moved = _sweep(engine, op)
-        if op.state != State.PENDING if op else not moved and not _has_work(engine):
+        is_over = (op.state != State.PENDING) if op else not (moved or _has_work(engine))
+        if is_over:
             break
         sweeps += 1
         if moved:
@@ -190,14 +199,15 @@ def _drive(engine: EngineState, op: Operation, longest: int) -> None:
             break
         if moved:
             continue
-        engine.spun += time - before if stalled_since and not op else 0
+        if stalled_since and not op:
+            engine.spun += time - before
         stalled_since = stalled_since or time
         if engine.is_idle and time - stalled_since >= spin:
             _sleep(engine, deadline - time if op else FOREVER)
             # Spinning pays only if it outlasts the wait. After a longer wait, sleep sooner.
             time = now()
             spin = longest_spin if time - stalled_since < longest_spin else min(IDLE_AFTER, spin)
-        elif op and (op.world.yields or engine.is_idle):
+        elif op and (op.world.yields or engine.is_idle):  # the progress thread soon sleeps anyway
             sched_yield()  # even with cores to spare, a peer may have been woken on this one
         engine.is_idle = time - stalled_since >= min(IDLE_AFTER, spin)
     engine.is_idle = False
@@ -206,8 +216,8 @@ def _drive(engine: EngineState, op: Operation, longest: int) -> None:
 
 @compiled
 def _sweep(engine: EngineState, op: Operation) -> bool:
-    moved = False
     engine.sweeps += 1
+    moved, is_rare_sweep = False, engine.sweeps % RARE_SWEEPS == 0
     if engine.worlds_changed:
         update_worlds(engine)
     for slot in range(engine.slots_used):
@@ -217,10 +227,12 @@ def _sweep(engine: EngineState, op: Operation) -> bool:
         if world.device and world.device.error:
             fail(world, Cause.DEVICE, NONE)
         moved |= invoke(engine.advance_world, world.address) != 0
-        is_urgent = not op or op.world.address == world.address or _has_operations(world)
-        is_due = is_urgent or engine.is_idle or engine.sweeps % IDLE_WORLD_SWEEPS == 0
+        is_urgent = not op or op.world.address == world.address or _has_started_operations(world)
+        is_due = is_urgent or engine.is_idle or is_rare_sweep
         if is_due and not world.fault.cause:
             moved |= _poll(world, bool(op) and op.state != State.PENDING)
+            if is_rare_sweep:  # `_arm` does this too, but other work may keep the driver awake
+                note_stalled_peers(world)
     return moved
 
 
@@ -230,7 +242,8 @@ def _poll(world: WorldState, is_returning: bool) -> bool:
     moved = False
     for index in range(world.transport_count):
         transport = view(Transport, world.transports[index])
-        if transport.must_poll != 0 if is_returning else _is_watched(world, transport):
+        is_due = (transport.must_poll != 0) if is_returning else _needs_polling(world, transport)
+        if is_due:
             moved |= invoke(transport.poll, transport.address, is_returning) != 0
         if transport.aborted_peer and not is_returning:
             fail(world, Cause.PEER_FAILED, transport.aborted_peer - 1)
@@ -257,22 +270,22 @@ def _arm(engine: EngineState) -> int:
             note_stalled_peers(world)
             for index in range(world.transport_count):
                 transport = view(Transport, world.transports[index])
-                if _is_watched(world, transport):
+                if _needs_polling(world, transport):
                     timeout = min(timeout, invoke(transport.arm, transport.address))
     return timeout
 
 
 @compiled
-def _is_watched(world: WorldState, transport: Transport) -> bool:
+def _needs_polling(world: WorldState, transport: Transport) -> bool:
     """Without operations only the network needs attention, as its peers expect acknowledgements."""
-    return transport.descriptor >= 0 or _has_operations(world)
+    return transport.descriptor >= 0 or _has_started_operations(world)
 
 
 @compiled
-def _has_operations(world: WorldState) -> bool:
-    return bool(world.active.first) or bool(world.last_message)
+def _has_started_operations(world: WorldState) -> bool:
+    return bool(world.active.first) or bool(world.newest_p2p)
 
 
 @compiled
 def _has_work(engine: EngineState) -> bool:
-    return engine.submitted != engine.finished or engine.worlds_changed != 0
+    return engine.submitted_count != engine.finished_count or engine.worlds_changed != 0

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from bpcm.engine import accept, operations
-from bpcm.engine.driver import Entry
-from bpcm.engine.fastcall import fast_calls
+from bpcm.engine.driver import Service
+from bpcm.engine.fastcall import builtins
 from bpcm.engine.state import MOST_WORLDS, EngineState, WorldState
 from bpcm.errors import StartupError
 from bpcm_transport.native.jit import callback
@@ -26,16 +26,16 @@ class Engine:
         self._allowed = self._cores = os.sched_getaffinity(0)
         self._lock = threading.Lock()
         with ExitStack() as parts:
-            doorbell, alarm = (_eventfd(parts) for _ in range(2))
+            doorbell, progress_doorbell = (_eventfd(parts) for _ in range(2))
             self.state = EngineState.new(
                 advance_world=callback(operations.advance_world),
                 accept_in_operation=callback(accept.accept_in_operation),
                 worlds=Array.new(int, MOST_WORLDS),
                 descriptors=Array.new(int, MOST_WORLDS),
                 doorbell=doorbell,
-                alarm=alarm,
+                progress_doorbell=progress_doorbell,
             )
-            serve, arguments = fast_calls().serve, (Entry.PROGRESS, self.state.address, *[0] * 5)
+            serve, arguments = builtins().serve, (Service.PROGRESS, self.state.address, *[0] * 5)
             self.thread = threading.Thread(None, serve, "bpcm-progress", arguments, daemon=True)
             self.thread.start()
             self._parts = parts.pop_all()
@@ -76,13 +76,15 @@ class Engine:
 
     def wake(self) -> None:
         os.eventfd_write(self.state.doorbell, 1)
-        os.eventfd_write(self.state.alarm, 1)
+        os.eventfd_write(self.state.progress_doorbell, 1)
 
     def close(self) -> None:
         self.state.is_stopping = True
         self.wake()
         self.thread.join()
-        self.state.doorbell = self.state.alarm = -1  # a late call must not ring a reused descriptor
+        self.state.doorbell = (
+            self.state.progress_doorbell
+        ) = -1  # a late call must not ring a reused descriptor
         self._parts.close()
 
     def _apply_placements(self) -> None:

@@ -42,7 +42,7 @@ class CacheKey(Struct):
     distance: int
 
 
-class FastCalls(NamedTuple):
+class Builtins(NamedTuple):
     #: `driver.serve` without the GIL. An array stands for its address, and None for 0.
     serve: Callable[..., int]
     #: `cache_key(out, x)` holds all that the argument checks depend on. It is empty unless each is
@@ -51,9 +51,9 @@ class FastCalls(NamedTuple):
 
 
 @functools.cache
-def fast_calls() -> FastCalls:
+def builtins() -> Builtins:
     addresses = np.array([id(np.ndarray), id(None), callback(driver.serve)], np.int64).tobytes()
-    return FastCalls(builtin(_serve, addresses), builtin(_cache_key, addresses))
+    return Builtins(builtin(_serve, addresses), builtin(_cache_key, addresses))
 
 
 def _serve(bound: int, arguments: int, _: int) -> int:

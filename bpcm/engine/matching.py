@@ -1,11 +1,14 @@
-"""Pairs sends with receives, in constant time for each.
+"""Pairs sends with receives, in constant time for each. Here a message is one whole send, which the
+receiver holds as a `Transfer`.
 
-A message's key stands for its communicator and tag. For each key in use there is a mailbox for each
-sender, and one for wildcard receives. A mailbox has two queues, of which one is always empty:
+An operation's `key`, and a transfer's `match_key`, stand for the communicator and the tag. For each
+key in use, `world.matching` has a mailbox for each sender, and one for wildcard receives. (It also
+holds the transfers, by their numbers.) A mailbox has two queues, of which one is always empty:
 receives that are posted, and unexpected messages, which came before their receive.
 
-An unexpected message is in both its sender's mailbox and the wildcard one. An arriving message goes
-to the older of the two mailboxes' first receives.
+An arriving message goes to the older of the two mailboxes' first receives. An unexpected one is in
+both mailboxes. A named receive can take it from the middle of the wildcard list, so that one is
+doubly linked.
 """
 
 from bpcm.engine.queues import append, drop_all, remove
@@ -17,13 +20,13 @@ from bpcm_transport.native.primitives import WORD
 from bpcm_transport.native.structs import size_of, view
 from bpcm_transport.native.system import free
 
-#: The owner of a wildcard mailbox, in place of a sender's address.
+#: The owner of a wildcard mailbox. It must be 0, the address of a wildcard's null `sequence.peer`.
 ANY = 0
 
 
 @compiled
 def post_receive(world: WorldState, op: Operation) -> bool:
-    """Returns False if there is no memory."""
+    """Queue a receive that has found no message. Returns False if there is no memory."""
     mailbox = _open(world, op.sequence.peer.address, op.key)
     if mailbox:
         op.posted_as = world.receives_posted = world.receives_posted + 1
@@ -52,7 +55,7 @@ def take_receive(world: WorldState, transfer: Transfer) -> Operation:
 
 @compiled
 def keep_unexpected(world: WorldState, transfer: Transfer) -> bool:
-    """Returns False if there is no memory."""
+    """Queue a message that has found no receive. Returns False if there is no memory."""
     own = _open(world, transfer.peer.address, transfer.match_key)
     wild = _open(world, ANY, transfer.match_key)
     if not (own and wild):
@@ -76,7 +79,6 @@ def take_unexpected(world: WorldState, op: Operation) -> Transfer:
     transfer = mailbox.first if mailbox else view(Transfer, 0)
     if not transfer:
         return transfer
-    # The message is first in its sender's mailbox, but may be anywhere in the wildcard one.
     own = view(Mailbox, find(world.matching, transfer.peer.address, op.key))
     wild = view(Mailbox, find(world.matching, ANY, op.key))
     own.first = transfer.next_of_sender
@@ -100,7 +102,7 @@ def clear_table(world: WorldState) -> None:
     for bucket in range(table.bucket_count):
         while table.buckets[bucket]:
             entry = view(Entry, table.buckets[bucket])
-            if entry.owner % WORD == Role.RECEIVE:  # addresses are aligned, so this is a transfer
+            if entry.owner % WORD == Role.RECEIVE:  # a receiving transfer; see `Transfer.owner`
                 drop_all(view(Transfer, entry.address).buffered)
             delete(table, entry.address)
     if table.bucket_count:
@@ -122,6 +124,7 @@ def _close_if_empty(world: WorldState, mailbox: Mailbox) -> None:
 
 @compiled
 def _count_posted(world: WorldState, op: Operation, change: int) -> None:
+    """`flow.may_buffer_early` reads these counts, to avoid a deadlock."""
     if op.sequence.peer:
         op.sequence.peer.unmatched_receives += change
     else:

@@ -31,13 +31,13 @@ CHEAP_BYTES = 1024
 
 
 @compiled
-def begin_message(op: Operation) -> None:
+def begin_p2p(op: Operation) -> None:
     """Take a send, a receive or a probe that has been submitted."""
     world, peer = op.world, op.sequence.peer
-    op.earlier_message, op.later_message = world.last_message, view(Operation, 0)
-    if world.last_message:
-        world.last_message.later_message = op
-    world.last_message = op
+    op.earlier_p2p, op.later_p2p = world.newest_p2p, view(Operation, 0)
+    if world.newest_p2p:
+        world.newest_p2p.later_p2p = op
+    world.newest_p2p = op
     if world.fault.cause:
         return
     if op.schedule.role == Role.SEND:
@@ -110,14 +110,14 @@ def find_transfer(peer: Peer, our_role: Role, header: Header) -> Transfer:
 
 
 @compiled
-def finish_message(op: Operation) -> None:
+def finish_p2p(op: Operation) -> None:
     world, peer = op.world, op.sequence.peer
-    if op.earlier_message:
-        op.earlier_message.later_message = op.later_message
-    if op.later_message:
-        op.later_message.earlier_message = op.earlier_message
+    if op.earlier_p2p:
+        op.earlier_p2p.later_p2p = op.later_p2p
+    if op.later_p2p:
+        op.later_p2p.earlier_p2p = op.earlier_p2p
     else:
-        world.last_message = op.earlier_message
+        world.newest_p2p = op.earlier_p2p
     if world.fault.cause or op.schedule.role == Role.PROBE:
         return
     delete(world.matching, op.transfer.address)
@@ -130,13 +130,13 @@ def finish_message(op: Operation) -> None:
 
 
 @compiled
-def activate_all_messages(world: WorldState) -> None:
+def activate_all_p2p(world: WorldState) -> None:
     """After a fault, so that they fail too. The table and the peers' queues are then stale."""
-    op = world.last_message
+    op = world.newest_p2p
     while op:
         if not op.is_active:
             _activate(op)
-        op = op.earlier_message
+        op = op.earlier_p2p
 
 
 @compiled

@@ -8,7 +8,7 @@ from bpcm.engine.gpu_memory import (
     fill_bounce_buffer,
     free_gpu_memory,
 )
-from bpcm.engine.messages import activate_all_messages, announce, begin_message, finish_message
+from bpcm.engine.messages import activate_all_p2p, announce, begin_p2p, finish_p2p
 from bpcm.engine.queues import append, drop_all, remove
 from bpcm.engine.schedule import NONE, Role, Schedule, Signature
 from bpcm.engine.sending import send_header
@@ -69,7 +69,7 @@ def submit(
         sequence.peer.sent += 1
     append(engine.queue, op)
     world.submitted += 1
-    engine.submitted += 1
+    engine.submitted_count += 1
     engine.has_queued = True
     unlock(engine.queue_lock)
 
@@ -84,7 +84,7 @@ def advance_world(address: int) -> int:
         world.device.is_exhausted = False
     if world.fault.cause:
         abort_transports(world)
-        activate_all_messages(world)
+        activate_all_p2p(world)
     before, op = view(Operation, 0), world.active.first
     while op:
         if not world.fault.cause and op.opened and _advance(op):
@@ -131,7 +131,7 @@ def _dequeue_all(engine: EngineState) -> bool:
             append(sequence.waiting, op)
             _start_waiting(sequence)
         else:
-            begin_message(op)
+            begin_p2p(op)
         op = following
     return True
 
@@ -192,7 +192,7 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
     if schedule.role == Role.COLLECTIVE:
         _finish_collective(op)
     else:
-        finish_message(op)
+        finish_p2p(op)
     if schedule.is_timed:
         previous_finish, sequence.last_timed_finish = sequence.last_timed_finish, now()
         op.duration = sequence.last_timed_finish - max(op.began_at, previous_finish)
@@ -206,8 +206,8 @@ def _finish(op: Operation, before: Operation, state: int) -> None:
         spin_lock(world.engine.queue_lock)
         append(world.completed, op)
         unlock(world.engine.queue_lock)
-        raise_signal(world.has_completed)
-    world.engine.finished += 1
+        raise_signal(world.completions)
+    world.engine.finished_count += 1
     raise_signal(world.finished)
 
 
@@ -221,7 +221,7 @@ def _finish_collective(op: Operation) -> None:
         if other.sequence.id == sequence.id:
             oldest = min(oldest, other.number)
         other = other.next
-    sequence.oldest = oldest
+    sequence.oldest, sequence.waiting_for = oldest, NONE
     _start_waiting(sequence)
 
 

@@ -1,4 +1,7 @@
-"""Singly linked queues of operations or of buffered messages."""
+"""Singly linked queues of operations or of buffered messages.
+
+An item has one `next`, so it is in one queue at a time. `last` is stale while `first` is null.
+"""
 
 from typing import Any
 
@@ -33,6 +36,7 @@ def remove(queue: Any, before: Any, item: Any) -> None:
 
 @compiled
 def buffer_message(world: WorldState, queue: BufferedQueue, message: ReceiveDescriptor) -> None:
+    """Keep the message beyond its delivery. Without memory, this fails the world."""
     buffered = view(Buffered, malloc(size_of(Buffered) + retained_bytes(message)))
     if buffered:
         retain(buffered.message, message, buffered.address + size_of(Buffered))

@@ -3,15 +3,14 @@
 import ctypes
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, Protocol
 
 from bpcm.engine import driver
-from bpcm.engine.driver import NO_MEMORY, Entry
-from bpcm.engine.fastcall import fast_calls
+from bpcm.engine.driver import NO_MEMORY, Service
+from bpcm.engine.fastcall import builtins
 from bpcm.engine.handle import WorldHandle
 from bpcm.engine.schedule import Schedule
 from bpcm.engine.sequences import SequenceHandle
@@ -21,11 +20,11 @@ from bpcm.errors import BpcmError
 from bpcm_transport.native.jit import entry_point
 from bpcm_transport.native.primitives import WORD
 
-_RUN, _WAIT = int(Entry.RUN), int(Entry.WAIT)
+_RUN, _WAIT = int(Service.RUN), int(Service.WAIT)
 # Each asynchronous call uses these, and the struct's own accessors would take a third of its time.
 _OperationWords = ctypes.c_int64 * (Operation.SIZE // WORD)
-_NEXT, _CALL_MODES, _IS_ASYNC, _TRANSFER = (
-    Operation.FIELDS[name].offset // WORD for name in ("next", "call_modes", "is_async", "transfer")
+_CALL_MODES, _IS_ASYNC, _TRANSFER = (
+    Operation.FIELDS[name].offset // WORD for name in ("call_modes", "is_async", "transfer")
 )
 
 
@@ -41,7 +40,7 @@ class Runner:
     def __init__(self, handle: WorldHandle, supervisor: Supervisor) -> None:
         self._handle, self._world, self._in_flight = handle, handle.state.address, handle.in_flight
         self._supervisor, self.error = supervisor, supervisor.error
-        self._serve = fast_calls().serve
+        self._serve = builtins().serve
         self._start, self._free = (
             entry_point(driver.start, False),
             entry_point(driver.free_operation),
@@ -49,7 +48,6 @@ class Runner:
         self._take_completed = entry_point(driver.take_completed, False)
         self._wait_for_completed = entry_point(driver.wait_for_completed)
         self.settle_lock: Any = threading.RLock()
-        self._completed: deque[int] = deque()
         #: The handles that the completion thread must settle, as nobody may be waiting for them.
         self._watched: dict[EngineWork, None] = {}
         #: Wakes that thread. An Event would not do: its lock can stay held after a Ctrl-C.
@@ -157,15 +155,7 @@ class Runner:
 
     def reap(self) -> None:
         """Settle the asynchronous operations that have finished, and let go of them."""
-        op = self._take_completed(self._world)
-        while op:
-            self._completed.append(op)
-            op = _OperationWords.from_address(op)[_NEXT]
-        while self._completed:
-            try:
-                op = self._completed.popleft()
-            except IndexError:  # another thread has taken it
-                return
+        while op := self._take_completed(self._world):
             self._in_flight.pop(op).done()
 
     def disown(self, reason: str) -> None:

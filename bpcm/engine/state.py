@@ -117,7 +117,7 @@ class Transfer(Entry):
     is the send's number."""
 
     peer: Peer
-    op: "Operation"  # null until it is matched
+    op: "Operation"  # null until a receive takes it; a probe does not count
     match_key: int
     #: What has arrived before the receive could run.
     buffered: Inline[BufferedQueue]
@@ -224,8 +224,8 @@ class Operation(Struct):
     has_sent: int
     #: A receive has found its message, or a send has heard from its receive.
     matched: Atomic
-    earlier_message: "Operation"
-    later_message: "Operation"
+    earlier_p2p: "Operation"
+    later_p2p: "Operation"
 
 
 class OpSequence(Struct):
@@ -293,12 +293,12 @@ class WorldState(Receiver):
     device: Device
     #: The operations that a sweep advances, oldest first.
     active: Inline[OperationQueue]
-    #: The newest in a list of all unfinished sends, receives and probes, active or not.
-    last_message: Operation
+    #: The end of a list of all unfinished sends, receives and probes, active or not.
+    newest_p2p: Operation
     matching: Inline[Table]  # of mailboxes and transfers
     receives_posted: int
     unmatched_wildcards: Atomic
-    #: For how many nanoseconds a waiting caller spins, and whether it yields its core meanwhile.
+    #: For how many nanoseconds a waiting caller spins, and whether it yields before it is idle.
     spin: int
     yields: int
 
@@ -307,7 +307,7 @@ class WorldState(Receiver):
     finished: Inline[Signal]
     #: Under the engine's `queue_lock`: finished asynchronous operations, until Python takes them.
     completed: Inline[OperationQueue]
-    has_completed: Inline[Signal]
+    completions: Inline[Signal]
 
     fault: Inline[Fault]
     #: After a fault, its transports have let go of the program's arrays.
@@ -340,24 +340,24 @@ class EngineState(Struct):
     #: How often a waiting caller has been the driver.
     caller_turns: int
     current_device: Device  # whose context the driver has pushed
-    finished: Atomic
+    finished_count: Atomic
     #: The descriptors of the running worlds' network transports.
     descriptors: Array[int]
     descriptor_count: int
-    #: For how many nanoseconds the progress thread has spun in all, and may spin at a time.
+    #: Nanoseconds that the progress thread has spun, for the daemon; and its limit each time.
     spun: int
     background_spin: int
 
     queue_lock: Inline[Lock]
     queue: Inline[OperationQueue]  # submitted, and not yet dequeued by the driver
     has_queued: Atomic
-    submitted: Atomic
+    submitted_count: Atomic
 
     #: The driver sleeps on the eventfd `doorbell`, which local peers ring too.
     doorbell: int
     driver_sleeps: Atomic
-    #: While the progress thread is not the driver, it sleeps on the eventfd `alarm`.
-    alarm: int
+    #: While the progress thread is not the driver, it sleeps on this eventfd.
+    progress_doorbell: int
     progress_sleeps: Atomic
     #: The progress thread sleeps until the network has news or a lane's timer is due. A caller
     #: that has driven meanwhile may have set earlier timers, and must wake it.

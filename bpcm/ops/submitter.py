@@ -6,7 +6,7 @@ from typing import Any
 
 from bpcm.buffers import Buffer, as_buffer, region_of
 from bpcm.cuda.gpu import Event
-from bpcm.engine.fastcall import fast_calls
+from bpcm.engine.fastcall import builtins
 from bpcm.engine.sequences import SequenceHandle
 from bpcm.engine.state import CallMode
 from bpcm.engine.work import Work
@@ -37,7 +37,7 @@ class Submitter:
         self.sequence, self._group, self._world = sequence, group, group.world
         self._label, self._behind = label or sequence, behind
         self._runner, self._ordering = group.world.runner, group.world.ordering
-        self._cache_key, self._fast_calls = fast_calls().cache_key, group.fast_calls
+        self._cache_key, self._fast_calls = builtins().cache_key, group.fast_calls
         self._pending = self._ordering.pending
 
     def in_place(

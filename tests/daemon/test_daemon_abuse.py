@@ -196,6 +196,7 @@ def as_a_stranger(path, job, results):
         results.put((refusal, [(each.user, each.weight, len(each.ranks)) for each in node.jobs]))
 
 
+@pytest.mark.root
 def test_a_user_cannot_touch_anothers_job(served):
     require("changing user needs root" if os.geteuid() else None)
     job, forks = served.jobs()[0].job, multiprocessing.get_context("forkserver")

@@ -30,6 +30,7 @@ def compile_what_the_guest_needs():
         comm.allreduce(gpu.array(np.ones(1, np.float32)))
 
 
+@pytest.mark.guest
 @pytest.mark.timeout(900)
 def test_in_the_guest(request):
     require(guest.unavailable())
