@@ -26,6 +26,7 @@ def blocks(page, language):
     ],
     ids=len,
 )
+@pytest.mark.slow
 def test_python_examples(example, tmp_path):
     (tmp_path / "example.py").write_text(f"{example}\nimport os; os.write(1, b'.')")
     env = clean_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -59,6 +60,7 @@ def test_other_config_examples(page, tmp_path):
     assert load_config(tmp_path / "c.toml") != load_config()
 
 
+@pytest.mark.slow
 def test_the_readmes_first_screen(tmp_path):
     """test_commands has its `pip install`, and test_ddp its `make demo`."""
     [commands], [program] = blocks("../README.md", "sh"), blocks("../README.md", "python")

@@ -77,6 +77,7 @@ def test_ranks_end_with_their_launcher(how):
 @pytest.mark.parametrize(
     "options", ["-d bfloat16 -o avg --shared", "-c broadcast", "-d int8 -o prod"]
 )
+@pytest.mark.slow
 def test_bench_json(options):
     command = ["bench", "--local", "3", "--sizes", "0,10,1MiB", "-n", "2", "--json"]
     report = json.loads(succeed(*BPCM, *command, *options.split()))
@@ -130,6 +131,7 @@ def test_mistakes(arguments, cause):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_a_bare_install_runs_outside_the_checkout(tmp_path, source):
     tree = tmp_path / "tree"
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))

@@ -44,6 +44,7 @@ def sums_until_failure(count, settings, with_child=False):
 @pytest.mark.parametrize(
     ("where", "victim", "count"), [("aabb", 3, 3_000_000), ("aabc", 0, 10), ("aaa", 1, 500_000)]
 )
+@pytest.mark.slow
 def test_a_killed_rank(where, victim, count):
     with Ranks(sums_until_failure, where, count, {}, True) as ranks:
         ranks.reached("running")
@@ -57,6 +58,7 @@ def test_a_killed_rank(where, victim, count):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.slow
 def test_a_frozen_rank(victim):
     with Ranks(sums_until_failure, "aab", 3_000_000, {"timeout": 2}) as ranks:
         ranks.reached("running")
@@ -118,6 +120,7 @@ def one_skips(then):
         ("goes on", "MismatchError", "rank 1 on b called barrier"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_skips_a_collective(then, kind, text):
     with Ranks(one_skips, "abb", then) as ranks:
         for failure in filter(None, ranks.results()):
@@ -221,6 +224,7 @@ def waits_for_ever(when):
 
 
 @pytest.mark.parametrize("when", ["start-up", "blocking", "handle", "backward"])
+@pytest.mark.slow
 def test_ctrl_c(when):
     with Ranks(waits_for_ever, "ab", when, fresh=True) as ranks:
         ranks.reached("waiting")
@@ -242,6 +246,7 @@ os.write(1, b"%d" % x[-1].item())
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_the_job(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTING)
     options = f"--nproc-per-node 2 --max-restarts 1 --master-port {free_port()}".split()

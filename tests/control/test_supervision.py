@@ -180,6 +180,7 @@ def has_no_descriptor_left():
         return failure_of(comm.barrier)["text"]
 
 
+@pytest.mark.slow
 def test_timeouts_still_work_after_descriptors_have_run_out():
     with Ranks(has_no_descriptor_left, "ab") as ranks:
         assert "which rank 0 on a has not called (the timeout is 2 s)" in ranks.results()[1]
@@ -232,6 +233,7 @@ def control_is_reset(end, then):
 
 
 @pytest.mark.parametrize("end", [0, 1])
+@pytest.mark.slow
 def test_the_control_connection_is_made_again_after_a_reset(end):
     for text in run(control_is_reset, "abc", end, "goes on")[:2]:
         assert text.startswith("rank 2 on c left the job")

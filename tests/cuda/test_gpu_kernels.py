@@ -48,6 +48,7 @@ def all_kernels():
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_every_kernel_compiles(architecture):
     code = kernels.build(all_kernels(), architecture)
     assert code.startswith(b"\x7fELF")
@@ -78,6 +79,7 @@ def test_same_bits_as_the_host_kernel(on_the_host, name, op):
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16", "int8"])
+@pytest.mark.slow
 def test_a_codec_gives_the_host_kernels_bits(name, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "THREADS", 1)  # which need not wait for each other
     codec, source = codecs()[name], ""

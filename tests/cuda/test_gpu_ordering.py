@@ -71,6 +71,7 @@ def every_operation(direct, paths_from=0):
     ("where", "direct", "expected"),
     [(2, False, [IPC]), (4, False, [IPC]), ("abc", False, [STAGED]), ("aabb", True, [IPC, DIRECT])],
 )
+@pytest.mark.slow
 def test_every_operation_on_every_path(where, direct, expected):
     assert run(every_operation, where, direct) == [expected] * (
         where if expected == [IPC] else len(where)
@@ -98,6 +99,7 @@ def many_messages(direct, paths_from):
 
 
 @pytest.mark.parametrize(("where", "paths_from"), [(2, 0), ("ab", 0), ("ab", "1MiB")])
+@pytest.mark.slow
 def test_many_unmatched_sends_wildcards_and_a_send_to_oneself(where, paths_from):
     run(many_messages, where, False, paths_from)
 
@@ -122,6 +124,7 @@ def one_device_is_slow(direct, segment, count):
         ("ab", True, "256KiB", 3_000_000),
     ],
 )
+@pytest.mark.slow
 def test_nothing_is_reused_before_the_device_has_read_it(where, direct, segment, count):
     run(one_device_is_slow, where, direct, segment, count)
 

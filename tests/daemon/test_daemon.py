@@ -71,6 +71,7 @@ def test_a_job_starts_without_a_daemon_that_is_missing_or_frozen():
         assert run(rails_in_use, "ab", env=env) == [[False, ["lo"]]] * 2
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_daemon_and_attaches_again(tmp_path):
     with Daemon() as daemon:
         daemon.process.kill()  # the job even starts without it

@@ -39,6 +39,7 @@ def sums_broadcasts_and_barriers():
 
 
 @pytest.mark.parametrize("where", [*range(1, 9), "ab", "abc", "aabb", "abaab"])
+@pytest.mark.slow
 def test_every_rank_count_and_size(where):
     entered, left = zip(*run(sums_broadcasts_and_barriers, where), strict=True)
     assert max(entered) <= min(left)
@@ -64,6 +65,7 @@ def digests_of_inexact_sums(jitter):
 
 
 @pytest.mark.parametrize("where", [5, "aabc"])
+@pytest.mark.slow
 def test_same_bits_on_every_rank_and_run(where):
     first, *others = run(digests_of_inexact_sums, where, 0) + run(
         digests_of_inexact_sums, where, 0.01
@@ -83,6 +85,7 @@ def beyond_two_gibibytes():
 
 
 @pytest.mark.parametrize("where", [2, "ab"])
+@pytest.mark.slow
 def test_beyond_two_gibibytes(where):
     require(psutil.virtual_memory().available < 6 * 2**30 and "needs 6 GiB of free memory")
     run(beyond_two_gibibytes, where)
@@ -189,6 +192,7 @@ def progress_without_the_gil():
         np.testing.assert_array_equal(x, ramp_sum(comm.size, len(x)))
 
 
+@pytest.mark.slow
 def test_transfers_need_no_gil():
     run(progress_without_the_gil, "aab")
 

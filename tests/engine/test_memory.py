@@ -40,6 +40,7 @@ def peak_growth_by_size():
 
 
 @pytest.mark.parametrize("where", [4, "ab", "aabb"])
+@pytest.mark.slow
 def test_large_arrays_need_under_64_mib(where):
     assert max(run(peak_growth_by_size, where, fresh=True)) < 64 * MIB
 
@@ -60,6 +61,7 @@ def growth_over_many_calls():
 
 
 @pytest.mark.parametrize("where", [2, "ab"])
+@pytest.mark.slow
 def test_no_growth_over_100_000_calls(where):
     assert max(run(growth_over_many_calls, where, fresh=True)) < MIB
 
@@ -81,6 +83,7 @@ def open_and_close_repeatedly():
 
 
 @pytest.mark.parametrize("where", [2, "aab"])
+@pytest.mark.slow
 def test_closing_gives_everything_back(where):
     run(open_and_close_repeatedly, where)
 
@@ -181,6 +184,7 @@ def growth_over_many_groups(interface):
 
 
 @pytest.mark.parametrize("interface", ["numpy", "torch"])
+@pytest.mark.slow
 def test_no_growth_over_6000_groups(interface):
     assert max(run(growth_over_many_groups, 2, interface)) < 1000  # of Python's objects
 

@@ -201,6 +201,7 @@ def many_distinct_tags(count, wildcard):
 @pytest.mark.parametrize(
     ("where", "count", "wildcard"), [(2, 8, False), ("ab", 8, True), (2, 65_537, False)]
 )
+@pytest.mark.slow
 def test_unmatched_messages_cost_the_others_nothing(where, count, wildcard):
     run(many_distinct_tags, where, count, wildcard)
 
@@ -261,6 +262,7 @@ def waits_in_vain(how, peer_leaves):
 
 @pytest.mark.parametrize("peer_leaves", [False, True])
 @pytest.mark.parametrize("how", ["wildcard", "await", "send", "deferred"])
+@pytest.mark.slow
 def test_a_wait_names_the_rank_that_it_waits_for(how, peer_leaves):
     failure = run(waits_in_vain, "ab", how, peer_leaves)[0]
     assert failure["type"] == "RankAbsentError"
@@ -360,6 +362,7 @@ def closes_before_a_stopped_sender(started):
 
 
 @pytest.mark.parametrize("started", [False, True])
+@pytest.mark.slow
 def test_closing_raises_if_a_dropped_receive_times_out(started):
     with Ranks(closes_before_a_stopped_sender, 2, started) as ranks:
         assert ranks.results([0], timeout=40) == ["RankFrozenError"]

@@ -117,6 +117,7 @@ def every_algorithm(on_gpu):
     return digests
 
 
+@pytest.mark.slow
 def test_every_algorithm_gives_all_ranks_the_same_bits_on_either_device():
     first, *others = run(every_algorithm, "aabbc", False) + run(every_algorithm, "aabbc", True)
     assert len(first) == 14

@@ -165,6 +165,7 @@ def sums_in(modes, when):
 
 
 @pytest.mark.parametrize("when", ["before init", "after init"])
+@pytest.mark.slow
 def test_ranks_in_different_modes_get_the_default_bits(when):
     expected = run(sums_in, "aab", ["default"] * 3, when)[0]
     assert run(sums_in, "aab", ["flush", "default", "up"], when) == [expected] * 3

@@ -45,6 +45,7 @@ def refused_calls():
     comm.close()
 
 
+@pytest.mark.slow
 def test_a_refused_call_leaves_the_communicator_working():
     run(refused_calls, 2)
 
@@ -67,6 +68,7 @@ def test_a_rail_that_does_not_exist_is_named_on_every_rank():
 
 
 @pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.slow
 def test_a_peer_that_never_comes_is_named(absent):
     present = [r for r in range(3) if r != absent]
     for failure in run(failed_start, 3, [{"startup_timeout": 3}] * 3, only=present):
@@ -78,6 +80,7 @@ def test_a_peer_that_never_comes_is_named(absent):
     ("settings", "cause"),
     [({"rank": 1}, "two processes are rank 1"), ({"size": 4}, "expects 4 ranks")],
 )
+@pytest.mark.slow
 def test_ranks_that_contradict_each_other(settings, cause):
     patient = {"startup_timeout": 5}
     failures = run(failed_start, 3, [patient, patient, patient | settings])
@@ -126,6 +129,7 @@ def forked_child_is_refused():
         check_sum(comm, 1_000_000)
 
 
+@pytest.mark.slow
 def test_a_fork_in_the_middle_of_an_operation():
     with Ranks(forked_child_is_refused, "aab", fresh=True) as ranks:
         ranks.results()

@@ -39,6 +39,7 @@ def every_algorithm():
 
 
 @pytest.mark.parametrize("where", LAYOUTS)
+@pytest.mark.slow
 def test_every_algorithm(where):
     run(every_algorithm, where)
 
@@ -57,6 +58,7 @@ def every_dtype_and_op():
 
 
 @pytest.mark.parametrize("where", LAYOUTS)
+@pytest.mark.slow
 def test_every_dtype_and_op(where):
     run(every_dtype_and_op, where)
 
@@ -219,6 +221,7 @@ def send_and_exit(count):
 
 
 @pytest.mark.parametrize(("where", "count"), [(2, 3), (2, 2_000_000), ("ab", 3), ("ab", 2_000_000)])
+@pytest.mark.slow
 def test_a_dropped_send_arrives_after_its_rank_exits(where, count):
     run(send_and_exit, where, count, fresh=True)
 

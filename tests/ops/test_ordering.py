@@ -100,6 +100,7 @@ def long_chain(waits):
 
 
 @pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.slow
 def test_a_long_chain_of_operations_on_one_array(waits):
     wrapped = pow(3, 3000, 2**64)
     assert run(long_chain, 3, waits) == [[wrapped, 1, wrapped, 1]] * 3

@@ -16,6 +16,7 @@ LAYOUTS = [2, "aab", "abc"]
 @pytest.mark.timeout(300 + 10 * SEEDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("interface", ["numpy", "torch"])
+@pytest.mark.slow
 def test_random_programs_give_the_sequential_result(interface, layout):
     first = LAYOUTS.index(layout) * SEEDS
     assert min(run_programs(interface, layout, range(first, first + SEEDS))) > 20 * SEEDS
@@ -55,6 +56,7 @@ MUTANTS = {
 
 @pytest.mark.parametrize("interface", ["numpy", "torch"])
 @pytest.mark.parametrize("mutant", MUTANTS)
+@pytest.mark.slow
 def test_the_programs_fail_without_a_safeguard(mutant, interface):
     *change, features = MUTANTS[mutant]
     command = "-m", "tests.random_programs", interface, "2", "--count", "12", "--only", *features

@@ -44,6 +44,7 @@ def programs_match_gloo():
 
 
 @pytest.mark.parametrize("where", [2, "aab"])
+@pytest.mark.slow
 def test_programs_match_gloo(where, tmp_path):
     run(programs_match_gloo, where, env={"FOLDER": str(tmp_path)})
 
@@ -129,6 +130,7 @@ def test_it_needs_no_import(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_torchs_own_suite(tmp_path):
     env = clean_environment() | {"TEMP_DIR": str(tmp_path)}
     done = call(sys.executable, "-m", "tests.torch.torch_suite", env=env, timeout=580)
@@ -203,6 +205,7 @@ def profiler_stops_during_an_operation():
     return counts
 
 
+@pytest.mark.slow
 def test_the_profiler_may_stop_during_an_operation():
     env = {"MALLOC_PERTURB_": "165"}  # so that a write to freed memory is more likely to crash
     assert run(profiler_stops_during_an_operation, 2, env=env, fresh=True) == [[1] * 10] * 2

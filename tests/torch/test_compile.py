@@ -40,6 +40,7 @@ def train_compiled(backend, hooked):
 
 
 @pytest.mark.parametrize(("backend", "hooked"), [("bpcm", False), ("bpcm", True)])
+@pytest.mark.slow
 def test_a_compiled_ddp_model_trains(backend, hooked):
     first, second = run(train_compiled, 2, backend, hooked)
     assert first == second

@@ -115,6 +115,7 @@ def test_a_failure_comes_out_of_backward():
     assert failure["text"].startswith("rank 1 ")
 
 
+@pytest.mark.slow
 def test_the_demo_trains_through_a_daemon(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 50)
     environment = clean_environment()

@@ -164,6 +164,7 @@ def test_the_pipelined_step_gives_the_same_weights():
     run(pipelined_and_plain, "ab")
 
 
+@pytest.mark.slow
 def test_the_speech_example_learns_tones(tmp_path):
     chance = np.random.default_rng(0)
     for digit in range(10):

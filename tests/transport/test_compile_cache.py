@@ -110,6 +110,7 @@ def sums():
     return compilations.count
 
 
+@pytest.mark.slow
 def test_a_job_starts_on_a_damaged_cache(env):
     run(sums, 2, env=env, fresh=True)
     quick_to_compile = sorted(files_in(env), key=lambda path: path.stat().st_size)

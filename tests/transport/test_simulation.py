@@ -100,6 +100,7 @@ def simulate(first, count):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_every_byte_is_delivered_once_and_in_order_through_every_fault():
     totals = simulate(0, SEEDS)
     assert totals["seeds"] == SEEDS
@@ -120,6 +121,7 @@ def test_a_seed_replays_alone_as_it_ran_among_others():
 
 
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
+@pytest.mark.slow
 def test_it_fails_without(safeguard):
     file, old, new, violations = SAFEGUARDS[safeguard]
     file = f"transport/bpcm_transport/network/{file}"

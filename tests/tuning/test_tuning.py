@@ -94,6 +94,7 @@ def test_rules_win():
     assert {tuple(settings[:2]) for settings, _ in tried} == {(None, 32 * KIB)}
 
 
+@pytest.mark.slow
 def test_the_next_job_starts_tuned_and_damage_is_set_aside():
     with Daemon() as daemon:
 
@@ -155,6 +156,7 @@ def test_history_of_format_1_opens(tmp_path):
     assert History(tmp_path / "h.db").read(1, "t") == {"o": FOUND}
 
 
+@pytest.mark.slow
 def test_bpcm_tune_writes_a_config_and_overwrites_none(tmp_path):
     command = *BPCM, "tune", "--local", "2", "--sizes", "4KiB,64KiB", "-o", tmp_path / "t.toml"
     assert "65536 bytes: " in succeed(*command)
