@@ -57,12 +57,12 @@ class ControlThread:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             close_sockets()
+            self.context.destroy(linger=0)  # this also closes what an interrupted start has left
 
         self.run(stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self.context.term()
 
     def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "exception" in context and "handle" in context:

@@ -57,7 +57,7 @@ class Engine:
             self.notify()
             time.sleep(0.0002)
         with self._lock:
-            del self._placements[world]
+            self._placements.pop(world, None)
             while self.state.slots_used and not self.state.worlds[self.state.slots_used - 1]:
                 self.state.slots_used -= 1
             self._apply_placements()

@@ -49,10 +49,10 @@ class WorldHandle:
         try:
             yield
         finally:
-            self.halt()
-            self.engine.detach(self.state)
-            self._is_attached = False
-            self._free_messages(self.state.address, self._size)
+            try:
+                self._detach()
+            finally:  # even after a Ctrl-C, the engine must let go before the transports close
+                self._detach()
 
     def add_lane(self, lane: Lane) -> None:
         """Call this before the lane can deliver anything."""
@@ -86,3 +86,10 @@ class WorldHandle:
                 return
             self.engine.notify()
             time.sleep(0.0002)
+
+    def _detach(self) -> None:
+        if self._is_attached:
+            self.halt()
+            self.engine.detach(self.state)
+            self._is_attached = False
+            self._free_messages(self.state.address, self._size)

@@ -66,7 +66,11 @@ class Runner:
                 yield
         finally:
             self._wakeups.put(None)
-            if thread and thread is not threading.current_thread():
+            if (
+                thread
+                and thread is not threading.current_thread()
+                and self._handle.state.is_closing
+            ):
                 thread.join()
             self.reap()
 

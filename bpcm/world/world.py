@@ -12,7 +12,7 @@ from weakref import WeakSet
 from bpcm.addresses import local_address_towards
 from bpcm.config import Config
 from bpcm.control.channel import Channel, this_machine
-from bpcm.control.protocol import EndpointInfo, ErrorReport, pack, unpack
+from bpcm.control.protocol import EndpointInfo, ErrorReport, Goodbye, pack, unpack
 from bpcm.control.rendezvous import Rendezvous
 from bpcm.cuda.gpu import Gpu
 from bpcm.daemon import protocol
@@ -56,6 +56,7 @@ class World:
         #: By sequence id, state that must outlive its communicator, such as a tuner.
         self.kept: dict[int, Any] = {}
         self._gpu: Gpu | None = None
+        self._goodbye: Goodbye | None = None
         # The parts are closed in the opposite order.
         with ExitStack() as parts:
             engine = parts.enter_context(runtime.engine())
@@ -68,7 +69,7 @@ class World:
             self._handle = handle = WorldHandle(engine, layout.size, config.spin, yields)
             self.sequences, self.peers = handle.sequences, handle.peers
             self._inspector = Inspector(self.rank, channel.job, handle)
-            parts.callback(lambda: channel.leave(self._inspector.goodbye()))
+            parts.callback(lambda: channel.leave(self._goodbye or self._inspector.goodbye()))
             self.failure = Failure(channel, handle, self._inspector)
             self.runner = Runner(handle, self.failure)
             self.ordering = Ordering(self.runner, self.failure.supervised)
@@ -185,6 +186,9 @@ class World:
                 self._end(CLOSED)  # in case the wait above was interrupted
                 with self._stopping:
                     self._is_running = False
+                # This comes before the check. An operation that another thread starts meanwhile is
+                # then either reported as interrupted, or counts as never called.
+                self._goodbye = self._inspector.goodbye()
                 if self._inspector.is_busy() if finish_work else self._inspector.pending():
                     self.failure.interrupted()
                 self.failure.close(BpcmError(CLOSED))

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import resource
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import bpcm
@@ -154,3 +156,92 @@ def child_has_its_own_world():
 
 def test_a_forked_child_gets_its_own_runtime():
     assert run(child_has_its_own_world, "ab") == [10, 10]
+
+
+def child_joins_across_nodes(parent_is, port):
+    parent = bpcm.init()
+    check_sum(parent, 1000)
+    if parent_is == "closed":
+        parent.close()
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with bpcm.init(master_port=port, timeout=20) as own:
+                check_sum(own, 100_000)
+            os.write(writing, b"a right sum")
+        except bpcm.BpcmError as error:
+            os.write(writing, str(error).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    os.waitpid(child, 0)
+    return os.read(reading, 1000).decode()
+
+
+@pytest.mark.parametrize(("parent_is", "text"), [("closed", "a right sum"), ("open", "was forked")])
+def test_a_forked_child_uses_ucx_or_is_told_why_not(parent_is, text):
+    for outcome in run(child_joins_across_nodes, "ab", parent_is, free_port()):
+        assert text in outcome
+
+
+def interrupted_while_detaching():
+    with bpcm.init() as other:
+        before, comm, sleep = resources(), bpcm.init(), time.sleep
+
+        def ctrl_c(seconds):
+            time.sleep = sleep
+            raise KeyboardInterrupt
+
+        time.sleep = ctrl_c
+        with pytest.raises(KeyboardInterrupt):
+            comm.close()
+        check_sum(other, 1000)
+        return resources()["threads"] == before["threads"]
+
+
+def test_ctrl_c_during_close_leaves_no_thread():
+    assert run(interrupted_while_detaching, 1) == [True]
+
+
+def abort_as_an_operation_starts():
+    with bpcm.init(timeout=60) as comm:
+        check_sum(comm, 100_000)
+        if comm.rank == 0:
+            return failure_of(lambda: check_sum(comm, 100_000))["type"]
+        # In place of another thread that has passed the check for a closed communicator.
+        failure, x = comm._world.failure, np.ones(100_000, np.float32)
+        schedule, close = (
+            comm._group.schedule("allreduce", x.nbytes, "float32", "sum", 0, None),
+            failure.close,
+        )
+
+        def start_and_close(error):
+            comm._world._handle.halt()
+            comm._world.runner.start(
+                comm._submitter.sequence, schedule, *[x.ctypes.data] * 2, 0, x, 0
+            )
+            close(error)
+
+        failure.close = start_and_close
+        return comm.abort()
+
+
+def test_peers_learn_of_an_abort_that_races_with_an_operation():
+    assert run(abort_as_an_operation_starts, 2) == ["RankAbsentError", None]
+
+
+def short_of_descriptors():
+    with bpcm.init() as comm:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for spare in range(3, 30, 3):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + spare, limits[1])
+            )
+            with pytest.raises(bpcm.StartupError, match="ulimit -n"):
+                bpcm.init()
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        check_sum(comm, 1000)
+
+
+def test_a_world_that_lacks_descriptors_is_refused():
+    run(short_of_descriptors, 2)

@@ -4,7 +4,6 @@ import ctypes
 import os
 import struct
 import time
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from bpcm_transport.lane import TransportError
@@ -84,17 +83,35 @@ class UcxContexts:
     would race with the thread that polls another, so a context serves one rail at a time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_inherited: bool = False) -> None:
+        """`is_inherited`: this process was forked while its parent had a context open."""
         # By a rail's settings. No lock is needed, as `setdefault`, `pop` and `append` are atomic.
         self._idle: dict[object, list[Any]] = {}
+        self._busy: list[Any] = []
+        self._is_inherited = is_inherited
 
     def acquire(self, spec: RailSpec) -> Any:
-        with suppress(KeyError, IndexError):
-            return self._idle[frozenset(spec.settings().items())].pop()
-        return _open_context(spec)
+        if self._is_inherited:  # UCX's own thread is gone, so no connection would ever be accepted
+            raise TransportError(
+                "this process was forked while its parent was in a job on several nodes, which "
+                "leaves UCX unusable; close that job first, or use the spawn start method"
+            )
+        try:
+            context = self._idle[frozenset(spec.settings().items())].pop()
+        except (KeyError, IndexError):
+            context = _open_context(spec)
+        self._busy.append(context)
+        return context
 
     def release(self, spec: RailSpec, context: Any) -> None:
+        self._busy.remove(context)
         self._idle.setdefault(frozenset(spec.settings().items()), []).append(context)
+
+    def close_idle(self) -> None:
+        self._idle.clear()
+
+    def for_child(self) -> "UcxContexts":
+        return UcxContexts(self._is_inherited or bool(self._busy))
 
 
 class UcxRailDriver:
