@@ -59,9 +59,11 @@ class ControlThread:
             close_sockets()
             self.context.destroy(linger=0)  # this also closes what an interrupted start has left
 
-        self.run(stop())
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        # The thread ends by itself, even if Ctrl-C interrupts this wait.
+        stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
+        stopped.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
         self._thread.join()
+        stopped.result()
         self._loop.close()
 
     def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
