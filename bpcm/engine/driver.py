@@ -162,8 +162,8 @@ def _progress(engine: EngineState) -> None:
         is_alone, turns = engine.caller_turns == turns, engine.caller_turns
         timeout, descriptors = FOREVER, 0
         # With several worlds, the callers may be leaving one's network unpolled.
-        is_needed = is_alone or _has_work(engine) or engine.slots_used > 1
-        if is_needed and try_lock(engine.driver_lock):
+        may_be_unpolled = engine.slots_used > 1 and engine.descriptor_count > 0
+        if (is_alone or may_be_unpolled or _has_work(engine)) and try_lock(engine.driver_lock):
             _drive(engine, view(Operation, 0), FOREVER)
             if is_alone and engine.descriptor_count:
                 timeout, descriptors = _arm(engine), engine.descriptor_count

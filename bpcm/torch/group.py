@@ -68,6 +68,8 @@ def operation(body: Callable[..., Started], name: str = "") -> Callable[..., Tor
         post_hooks = run_pre_hooks(hooks, name, number, async_op, args) if hooks else None
         end_record = internals.is_profiling() and profiling.begin(name)
 
+        # A waiter that comes quickly after the start runs the operation itself, which is faster.
+        handle = TorchWork()
         works, results = body(self, async_op, *args)
 
         work = None
@@ -79,7 +81,7 @@ def operation(body: Callable[..., Started], name: str = "") -> Callable[..., Tor
         if end_record:
             work = end_record(work)
         source = args[1] if is_recv else -1
-        handle = TorchWork(self.comm, name, number, timeout, work, [*results], source)
+        handle.describe(self.comm, name, number, timeout, work, [*results], source)
         if post_hooks:
             post_hooks(handle)
         if self._coalesced is not None:
@@ -123,7 +125,9 @@ class GroupBase(dist.ProcessGroup):
             raise ArgumentError("coalescing was not started")
         work = JointWork([handle.work for handle in handles if handle.work])
         tensors, timeout = tensors_in([each.tensors for each in handles]), self._timeouts.default
-        return TorchWork(self.comm, "end_coalescing", self._calls, timeout, work, tensors)
+        return TorchWork().describe(
+            self.comm, "end_coalescing", self._calls, timeout, work, tensors
+        )
 
     def register_pre_hook(self, hook_id: int, hook: Hook) -> None:
         self._hooks["pre", hook_id] = hook

@@ -2,7 +2,7 @@
 
 import threading
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,12 @@ _making_a_future = threading.RLock()
 @internals.untraced
 @internals.with_aliases
 class TorchWork(dist.Work):
-    #: Hides the base class's read-only property, so that `__init__` can assign to it.
+    #: Hides the base class's read-only property, so that `describe` can assign to it.
     timeout: timedelta = dist.default_pg_timeout
     _future: futures.WorkFuture | None = None
     _is_known_to_graphs = False
 
-    def __init__(
+    def describe(
         self,
         comm: Communicator,
         operation: str,
@@ -33,12 +33,14 @@ class TorchWork(dist.Work):
         work: Work | None,
         tensors: list[torch.Tensor],
         source: int = -1,
-    ) -> None:
-        """`work` is None if the operation has finished. `number` counts the group's operations."""
-        dist.Work.__init__(self)
+    ) -> Self:
+        """Takes the place of `__init__`, so that torch's slow constructor can run beforehand.
+
+        `work` is None if the operation has finished. `number` counts the group's operations.
+        """
         self.comm, self.operation, self.number = comm, operation, number
-        self.timeout, self.work, self.tensors = timeout, work, tensors
-        self.source = source
+        self.timeout, self.work, self.tensors, self.source = timeout, work, tensors, source
+        return self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As on Gloo, this also waits for the operation's future and that future's callbacks."""

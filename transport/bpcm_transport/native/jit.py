@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.ccallback import CFunc
+from numba.core.types import unliteral
 
 import bpcm_transport.native.lowering  # noqa: F401
 from bpcm_transport.native.cache import cache_entry
@@ -20,7 +21,11 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 def compiled(function: F) -> F:
     """A function that only other compiled functions call."""
     wrap = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    return cast(F, wrap(function))
+    dispatcher = wrap(function)
+    # Numba would compile the function once more for each constant that a caller passes.
+    template_for = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: template_for([*map(unliteral, args)], kws)
+    return cast(F, dispatcher)
 
 
 def inlined(function: F) -> F:
