@@ -92,13 +92,18 @@ def serve(
 def start(
     address: int, sequence: int, schedule: int, input: int, output: int, event: int, tag: int
 ) -> int:
-    """Submit an asynchronous operation. Wake the driver, unless the caller is about to wait."""
-    op = view(Operation, address)
+    """Submit an asynchronous operation, and wake the driver unless the caller is about to wait.
+
+    Returns whether the caller must instead drive once, with a WAIT of 0. That is for a small
+    operation in an empty engine, which often finishes sooner than a thread could wake.
+    """
+    op, engine = view(Operation, address), view(OpSequence, sequence).world.engine
     will_wait = op.call_modes == CallMode.BLOCKING
+    is_quick = view(Schedule, schedule).flow.is_eager != 0 and not event and not _has_work(engine)
     submit(op, view(OpSequence, sequence), view(Schedule, schedule), input, output, event, tag)
-    if not will_wait:
-        _wake(op.world.engine)
-    return 0
+    if not (will_wait or is_quick):
+        _wake(engine)
+    return is_quick and not will_wait
 
 
 def free_operation(address: int) -> int:

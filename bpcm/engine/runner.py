@@ -127,7 +127,8 @@ class Runner:
         memory[_CALL_MODES], memory[_IS_ASYNC], memory[_TRANSFER] = mode, True, transfer
         op = ctypes.addressof(memory)
         work = self._in_flight[op] = EngineWork(self, memory, sequence, schedule, keep)
-        self._start(op, sequence.address, schedule.address, input, output, event, tag)
+        if self._start(op, sequence.address, schedule.address, input, output, event, tag):
+            self._serve(_WAIT, op, 0, 0, 0, 0, 0)
         return work
 
     def wait_as_blocking(self, work: Work, keep: object) -> Any:

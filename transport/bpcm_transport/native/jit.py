@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.ccallback import CFunc
-from numba.core.types import unliteral
+from numba.core.types.misc import unliteral
 
 import bpcm_transport.native.lowering  # noqa: F401
 from bpcm_transport.native.cache import cache_entry
