@@ -33,6 +33,7 @@ def fail_out_of_memory(world: WorldState) -> None:
 
 @compiled
 def free_reserve(engine: EngineState) -> None:
+    """Leave Python memory to report a failure. Any thread may call this, and only one frees it."""
     reserve = engine.reserve
     if compare_and_swap(engine.address + _RESERVE, reserve, 0):
         free(reserve)

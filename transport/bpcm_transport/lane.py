@@ -32,7 +32,7 @@ class SendDescriptor(Struct):
     avoided_rails: int
     #: The sender has no other work until the payload is released, so a copy may be quicker.
     latency_bound: int
-    #: The result of `send`. 0 means that the payload was copied. Otherwise the sender must not
+    #: Set by `send`. 0 means that the payload was copied. Otherwise the sender must not
     #: change the payload until `Lane.released` has reached this number.
     ticket: int
 
@@ -67,8 +67,9 @@ class Receiver(Struct):
 class Lane(Struct):
     peer: int
     #: callback (lane, SendDescriptor) -> bytes taken, or FULL. Like a socket, it may take only the
-    #: first part, which arrives as a message of its own. The targets are `shm.rings.send` and
-    #: `network.sending.send`.
+    #: first part, which arrives as a message of its own. It must copy the header, and a host
+    #: payload of up to 64 bytes, as both may lie on the caller's stack. The targets are
+    #: `shm.rings.send` and `network.sending.send`.
     send: int
     released: int
     receiver: Receiver

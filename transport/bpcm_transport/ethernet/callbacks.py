@@ -119,7 +119,7 @@ def arm(address: int) -> int:
         return 0
     # An interface that went down leaves a socket error, which ends every sleep until it is read.
     error = words(stack_words())
-    error[1] = 4
+    error[1] = 4  # optlen
     _getsockopt(rail.socket, _SOL_SOCKET, _SO_ERROR, error.address, error.address + WORD)
     if _slot(rail).status_length & _TP_STATUS_USER:
         return 0
