@@ -52,6 +52,7 @@ def test_run_on_two_hosts(cluster, script):
     assert second.returncode == 0
 
 
+@pytest.mark.slow
 def test_torchrun(script):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     assert succeed(*torchrun, "--master-port", str(free_port()), script).count("1 []") == 2
@@ -99,6 +100,7 @@ def bench_every_collective():
         ]
 
 
+@pytest.mark.slow
 def test_bench_knows_what_every_collective_should_give():
     results = run(bench_every_collective, 3)[0]
     assert [(size, wrong) for size, *_, wrong in results] == [(60_000, 0)] * 6 + [(0, 0)]
@@ -123,6 +125,7 @@ def test_bench_counts_wrong_elements():
         ("run missing.py", "missing.py: no such script"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes(arguments, cause):
     done = call(*BPCM, *arguments.split())
     assert done.returncode == 1

@@ -97,6 +97,7 @@ def peer_is_stopped_while_writing():
     return True
 
 
+@pytest.mark.slow
 def test_a_local_peer_cannot_write_to_a_shared_array_after_an_error():
     assert run(peer_is_stopped_while_writing, 2) == [True, True]
 
@@ -196,6 +197,7 @@ def slow_ranks():
         return x[-1], sum(path.failures for path in comm.paths())
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_no_failure():
     with Ranks(slow_ranks, "ab") as ranks:
         assert ranks.results() == [[4, 0]] * 2

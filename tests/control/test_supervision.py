@@ -72,6 +72,7 @@ def timeout_as_text():
         return failure_of(hasty.barrier)["text"]
 
 
+@pytest.mark.slow
 def test_a_subgroups_timeout_is_read_as_in_a_config_file():
     for text in run(timeout_as_text, 2):
         assert text.endswith("has not called (the timeout is 1.5 s)")
@@ -110,6 +111,7 @@ def one_task_raises(task):
 
 
 @pytest.mark.parametrize("task", ["watchdog", "coordinator", "timer", "settler"])
+@pytest.mark.slow
 def test_a_background_task_that_raises_fails_the_job(task):
     with Ranks(one_task_raises, 3, task) as ranks:
         for text in ranks.results([0, 1], timeout=45):
@@ -239,6 +241,7 @@ def test_the_control_connection_is_made_again_after_a_reset(end):
         assert text.startswith("rank 2 on c left the job")
 
 
+@pytest.mark.slow
 def test_a_death_just_after_a_reset_is_still_noticed():
     with Ranks(control_is_reset, "abc", 1, "dies") as ranks:
         for text in ranks.results([0, 2]):
@@ -254,6 +257,7 @@ def rank_zero_closes_after_a_reset():
         return check_sum(comm.subgroup([1, 2]), 10)
 
 
+@pytest.mark.slow
 def test_rank_zero_is_not_taken_for_dead_if_it_closes_just_after_a_reset():
     run(rank_zero_closes_after_a_reset, 3)
 

@@ -64,6 +64,7 @@ def test_its_rails_are_the_jobs_rails_and_a_reload_changes_them(cluster):
             assert run(rails_in_use, hosts, env=sockets_of([first, second])) == [[True, rails]] * 2
 
 
+@pytest.mark.slow
 def test_a_job_starts_without_a_daemon_that_is_missing_or_frozen():
     with Daemon() as daemon:
         daemon.process.send_signal(signal.SIGSTOP)

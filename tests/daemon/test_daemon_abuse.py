@@ -112,6 +112,7 @@ def fuzzed(chance):
     return data[:at] + chance.randbytes(chance.randrange(4)) + data[at + chance.randrange(4) :]
 
 
+@pytest.mark.slow
 def test_malformed_oversized_and_endless_messages(served):
     sock, chance = connect(served), random.Random(1)
     for request, cause in [

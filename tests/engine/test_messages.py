@@ -95,6 +95,7 @@ def closes_with_a_wildcard(count):
 
 
 @pytest.mark.parametrize(("where", "count"), [(3, SMALL), ("abc", LARGE)])
+@pytest.mark.slow
 def test_closing_fills_a_pending_wildcard(where, count):
     run(closes_with_a_wildcard, where, count)
 

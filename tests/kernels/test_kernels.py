@@ -65,6 +65,7 @@ def test_matches_torch(name, op):
 
 
 @pytest.mark.parametrize(("name", "op"), CASES)
+@pytest.mark.slow
 def test_same_bits_in_either_order_and_in_place(name, op):
     a, b = any_bits(name, 2), any_bits(name, 3)
     forward = apply(name, op, a, b)

@@ -267,6 +267,7 @@ def subgroups():
         comm.barrier()
 
 
+@pytest.mark.slow
 def test_subgroups_are_independent_and_open_nothing():
     run(subgroups, "aabbbc")
 

@@ -24,6 +24,7 @@ BUILT_IN = [a for name in COLLECTIVES if name != "message" for a in algorithms(n
 
 
 @pytest.mark.parametrize("algorithm", BUILT_IN, ids=lambda a: f"{a.collective.name}-{a.name}")
+@pytest.mark.slow
 def test_every_built_in_on_1_to_33_ranks(algorithm):
     for size in range(1, 34):
         choices = layouts(size)
@@ -195,6 +196,7 @@ def sum_with_star():
     return choice.choose(rules, COLLECTIVES["allreduce"], Layout.of("aaa"), 8).algorithm.name
 
 
+@pytest.mark.slow
 def test_the_tutorials_plug_in_as_an_installed_package(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--target", tmp_path]
     subprocess.run([*install, ROOT / "examples/plugin"], check=True)

@@ -118,6 +118,7 @@ def test_a_failure_comes_out_of_ddps_own_allreduce():
     run(peer_leaves_training, 2)
 
 
+@pytest.mark.slow
 def test_it_needs_no_import(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, sys, torch\n"

@@ -396,6 +396,7 @@ def time_out(how):
 
 
 @pytest.mark.parametrize("how", ["group", "message", "operation", "monitored"])
+@pytest.mark.slow
 def test_timeouts_name_the_absent_rank(how):
     run(time_out, 2, how)
 

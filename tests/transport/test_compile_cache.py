@@ -205,6 +205,7 @@ def halts_while_compiling(how):
 
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_holder_of_the_lock_stops_or_dies(env, how):
     with Ranks(halts_while_compiling, 1, how, env=env) as holder:
         eventually(lambda: "compiling" in holder.log(0))

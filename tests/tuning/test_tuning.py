@@ -80,6 +80,7 @@ def tuned_sums(calls, settings, mixed=False):
         return sorted(digests), tried
 
 
+@pytest.mark.slow
 def test_all_ranks_switch_together_and_no_bit_changes():
     [(expected, nothing), *_] = run(tuned_sums, "abc", 2, {"tune": "off"})
     first, *others = run(tuned_sums, "abc", 120, {}, True)

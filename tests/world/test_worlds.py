@@ -95,6 +95,7 @@ def many_worlds_beside_a_busy_one():
 
 
 @pytest.mark.parametrize("layout", [2, "ab"])
+@pytest.mark.slow
 def test_worlds_come_and_go_beside_a_busy_one(layout):
     assert run(many_worlds_beside_a_busy_one, layout) == [1, 1]
 
