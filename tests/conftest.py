@@ -4,6 +4,8 @@ import pytest
 from hypothesis import settings
 
 from testbed import hosts
+from testbed.ranks import run
+from tests.support import first_sum
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +16,12 @@ def require(reason_against):
         pytest.fail(reason_against)
     if reason_against:
         pytest.skip(reason_against)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled():
+    """A rank that compiles is seconds late, which would upset tests that have short timeouts."""
+    run(first_sum, "aab")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

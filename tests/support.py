@@ -43,6 +43,11 @@ def check_sum(comm, count, dtype=np.float32):
     np.testing.assert_array_equal(x, ramp_sum(comm.size, count, dtype))
 
 
+def first_sum():
+    with bpcm.init() as comm:
+        check_sum(comm, 1000)
+
+
 def failure_of(action):
     """The error that `action` must raise, and when it did."""
     try:
