@@ -82,9 +82,8 @@ class Engine:
         self.state.is_stopping = True
         self.wake()
         self.thread.join()
-        self.state.doorbell = (
-            self.state.progress_doorbell
-        ) = -1  # a late call must not ring a reused descriptor
+        # A late call must not ring a descriptor that has been reused.
+        self.state.doorbell = self.state.progress_doorbell = -1
         self._parts.close()
 
     def _apply_placements(self) -> None:

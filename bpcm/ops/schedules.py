@@ -28,12 +28,11 @@ from bpcm.ops.tables import PINNED, Partition, Tables
 from bpcm.plan.codecs import Codec
 from bpcm.plan.compiler import compile_plan, widest_step
 from bpcm.plan.program import FIRST_SCRATCH, OUTPUT, Program
-from bpcm.tuning.choice import Choice
+from bpcm.tuning.choice import KIB, MIB, Choice
 from bpcm.world.fingerprint import fingerprint
 from bpcm_transport.lane import GRAIN, Lane
 from bpcm_transport.native.structs import Array
 
-KIB, MIB = 1024, 1024 * 1024
 #: An operation is eager if no rank's buffer is larger than this.
 EAGER_BYTES = 64 * KIB
 #: The most memory for one operation. It is half of a sequence's, so that two large ones overlap.
